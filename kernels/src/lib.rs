@@ -1,0 +1,5 @@
+//! Pilotlight's compute kernels.
+
+mod format;
+
+pub use format::Format;

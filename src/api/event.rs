@@ -1,0 +1,95 @@
+//! What the daemon sends back.
+
+use serde::{Deserialize, Serialize};
+
+use super::{DeviceId, Error, RequestId, Status};
+
+/// An event with the id of the request that it answers: one line on the socket, or one MQTT
+/// message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reply {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<RequestId>,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+impl Reply {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("an event has only string keys")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Delta {
+        text: String,
+    },
+    Done(Done),
+    Error(Error),
+    Status(Status),
+    Rendered {
+        text: String,
+        tokens: Vec<u32>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        notes: Vec<String>,
+    },
+    Scores(Scores),
+}
+
+impl Event {
+    /// Whether this event ends its request. Exactly one does.
+    pub fn is_last(&self) -> bool {
+        !matches!(self, Self::Delta { .. })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Done {
+    pub text: String,
+    pub finish: Finish,
+    pub usage: Usage,
+    pub timing: Timing,
+    /// Each device that computed for this request.
+    pub devices: Vec<DeviceId>,
+    /// Workers lost while they held a step of this request.
+    pub recoveries: u32,
+    pub degraded: bool,
+    /// What was changed, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    Stop,
+    Length,
+    Cancelled,
+}
+
+/// Counts of tokens.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub prompt: usize,
+    /// The part of the prompt that was not computed again.
+    pub cached: usize,
+    pub completion: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timing {
+    /// From the arrival of the request to its first token.
+    pub first_token_ms: f64,
+    /// The rate of the tokens after the first.
+    pub tokens_per_second: f64,
+}
+
+/// For each token after the first: its natural-log probability, and the likeliest id in its place.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Scores {
+    pub logprobs: Vec<f32>,
+    pub best: Vec<u32>,
+    pub devices: Vec<DeviceId>,
+}

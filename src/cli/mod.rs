@@ -1,0 +1,30 @@
+//! The command line: one file a command.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// What a command returns. The error is printed as it is, so it must read as a sentence.
+type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+/// A language-model service for home servers
+#[derive(Parser)]
+#[command(name = "pilotlight", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+pub fn run() -> ExitCode {
+    let outcome: Outcome = match Cli::parse().command {};
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Pilotlight: a language-model service for home servers. `docs/architecture.md` is the map.
+
+mod api;
+mod cli;
+mod model;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

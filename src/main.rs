@@ -2,6 +2,7 @@
 
 mod api;
 mod cli;
+mod host;
 mod model;
 
 fn main() -> std::process::ExitCode {

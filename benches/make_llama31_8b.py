@@ -2,7 +2,7 @@
 """Write a random-weight GGUF file with the shape of Llama 3.1 8B.
 
 It has what small models lack: offsets beyond 4 GiB, heads of 128 and 128,256 tokens. Blocks are
-drawn directly in their quantized form, one tensor at a time, so it takes a minute and little memory.
+drawn directly in their quantized form, one tensor at a time, so it needs little time or memory.
 """
 
 import argparse
@@ -31,7 +31,7 @@ ROPE_BASE = 5e5
 
 # The gain with which a block adds to a residual stream that starts at 1. Each block then moves the
 # logits, but 64 of them do not blow a rounding error up until it hides a real one.
-BRANCH = 0.4
+BRANCH = 0.2
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 mod api;
 mod cli;
+mod config;
 mod host;
 mod model;
 

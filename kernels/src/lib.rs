@@ -1,5 +1,6 @@
 //! Pilotlight's compute kernels.
 
+pub mod cpu;
 mod format;
 
 pub use format::Format;

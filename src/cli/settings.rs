@@ -1,0 +1,37 @@
+//! The flags that stand for keys of the config file.
+
+use std::path::PathBuf;
+
+use crate::config::{Config, ConfigError, Override};
+
+/// The flags of every command that reads the config.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct Settings {
+    /// The config file [default: ~/.config/pilotlight/pilotlight.toml, if it exists]
+    #[arg(long, value_name = "FILE", env = "PILOTLIGHT_CONFIG")]
+    config: Option<PathBuf>,
+    /// The folder that holds the model library
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<String>,
+    /// Set any key of the config file
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Override>,
+}
+
+impl Settings {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        self.load_with(&[])
+    }
+
+    /// Also applies a command's own flags, each given with the key that it stands for.
+    pub fn load_with(&self, flags: &[(&str, &Option<String>)]) -> Result<Config, ConfigError> {
+        let own = [("state_dir", &self.state_dir)];
+        let flags = own
+            .iter()
+            .chain(flags)
+            .filter_map(|(key, value)| Some(Override::new(key, value.as_ref()?)));
+        let overrides: Vec<_> = flags.chain(self.set.iter().cloned()).collect();
+        Config::load(self.config.as_deref(), &overrides)
+    }
+}

@@ -1,0 +1,329 @@
+//! Reading the config file, and laying flags over it.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use toml::{Table, Value};
+
+use super::{Config, paths};
+use crate::api::{did_you_mean, excerpt};
+
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("The file {} cannot be read: {cause}. Check its path and permissions.", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("The config file {} is not valid TOML (text needs quotes around it).\n{cause}", path.display())]
+    Syntax {
+        path: PathBuf,
+        cause: Box<toml::de::Error>,
+    },
+    #[error(
+        "There is no setting \"{key}\" ({origin}).{hint} The example pilotlight.toml lists them all."
+    )]
+    UnknownKey {
+        key: String,
+        origin: String,
+        hint: String,
+    },
+    #[error("The setting {key} = {value} ({origin}) is wrong: {cause}.")]
+    WrongValue {
+        key: String,
+        value: String,
+        origin: String,
+        cause: String,
+    },
+}
+
+/// `KEY=VALUE` from the command line.
+#[derive(Clone, Debug)]
+pub struct Override {
+    key: String,
+    value: String,
+}
+
+impl Override {
+    pub fn new(key: &str, value: impl ToString) -> Self {
+        Self {
+            key: key.to_owned(),
+            value: value.to_string(),
+        }
+    }
+}
+
+impl FromStr for Override {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (key, value) = text
+            .split_once('=')
+            .ok_or("write it as KEY=VALUE, such as cpu.threads=4")?;
+        Ok(Self::new(key.trim(), value.trim()))
+    }
+}
+
+impl Config {
+    /// Reads `file`, or else the user's config file if there is one. Later overrides win.
+    pub fn load(file: Option<&Path>, overrides: &[Override]) -> Result<Self, ConfigError> {
+        let mut draft = Draft::default();
+        if let Some(path) = file.map(Path::to_owned).or_else(paths::user_config) {
+            let table = read_text(&path)?.parse::<Table>();
+            let table = table.map_err(|cause| ConfigError::Syntax {
+                path: path.clone(),
+                cause: Box::new(cause),
+            })?;
+            let origin = Origin {
+                name: format!("in {}", path.display()),
+                folder: path.parent().unwrap_or(&path),
+            };
+            for (key, value) in flatten(table) {
+                draft.set(&key, value, &origin)?;
+            }
+        }
+        let origin = Origin {
+            name: "on the command line".into(),
+            folder: Path::new(""),
+        };
+        for Override { key, value } in overrides {
+            draft.set(key, Value::String(value.clone()), &origin)?;
+        }
+        Ok(draft.config)
+    }
+}
+
+/// Reads a small text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark.
+pub fn read_text(path: &Path) -> Result<String, ConfigError> {
+    let read = || {
+        let mut bytes = Vec::new();
+        if std::fs::File::open(path)?
+            .take(MAX_TEXT_BYTES + 1)
+            .read_to_end(&mut bytes)? as u64
+            > MAX_TEXT_BYTES
+        {
+            return Err(io::Error::other("it is larger than the limit of 1 MiB"));
+        }
+        let utf16 = |unit: fn([u8; 2]) -> u16| {
+            String::from_utf16(
+                &bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .copied()
+                    .map(unit)
+                    .collect::<Vec<_>>(),
+            )
+            .ok()
+        };
+        let text = match bytes[..] {
+            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+            _ => String::from_utf8(bytes).ok(),
+        };
+        let text = text.ok_or_else(|| io::Error::other("it is not saved as UTF-8"))?;
+        Ok(text.trim_start_matches('\u{feff}').to_owned())
+    };
+    read().map_err(|cause| ConfigError::Unreadable {
+        path: path.to_owned(),
+        cause,
+    })
+}
+
+struct Origin<'a> {
+    name: String,
+    /// What relative paths start from.
+    folder: &'a Path,
+}
+
+/// Takes one key at a time, so that an error can name the key and where it came from.
+#[derive(Default)]
+struct Draft {
+    table: Table,
+    config: Config,
+}
+
+impl Draft {
+    fn set(&mut self, key: &str, value: Value, origin: &Origin) -> Result<(), ConfigError> {
+        let known = known_keys();
+        if !known.iter().any(|name| name == key) {
+            // A key under the wrong heading is as common as a misspelt one.
+            let last = |name: &str| name.rsplit('.').next().map(str::to_owned);
+            let hint = match known.iter().find(|name| last(name) == last(key)) {
+                Some(name) => format!(" Did you mean \"{name}\"?"),
+                None => did_you_mean(key, known.iter().map(String::as_str)),
+            };
+            return Err(ConfigError::UnknownKey {
+                key: excerpt(key),
+                origin: origin.name.clone(),
+                hint,
+            });
+        }
+
+        let mut cause = String::new();
+        for reading in readings(anchor_path(key, value.clone(), origin.folder)) {
+            let mut table = self.table.clone();
+            insert(&mut table, key, reading);
+            match table.clone().try_into() {
+                Ok(config) => {
+                    *self = Self { table, config };
+                    return Ok(());
+                }
+                Err(error) if cause.is_empty() => {
+                    cause = toml::de::Error::message(&error).to_owned()
+                }
+                Err(_) => {}
+            }
+        }
+        let (key, value) = (key.to_owned(), excerpt(&value.to_string()));
+        Err(ConfigError::WrongValue {
+            key,
+            value,
+            origin: origin.name.clone(),
+            cause,
+        })
+    }
+}
+
+/// What a value may mean, the likeliest first: flags have no quotes, and files have spare ones.
+fn readings(value: Value) -> Vec<Value> {
+    match value {
+        Value::String(text) => {
+            let typed = text.parse::<Value>().ok();
+            let list = text
+                .split(',')
+                .map(str::trim)
+                .filter(|item| !item.is_empty())
+                .collect::<Vec<_>>()
+                .into();
+            typed
+                .into_iter()
+                .chain([Value::String(text), list])
+                .collect()
+        }
+        Value::Integer(number) => vec![value, number.to_string().into()],
+        _ => vec![value],
+    }
+}
+
+fn anchor_path(key: &str, value: Value, folder: &Path) -> Value {
+    let Some(text) = value.as_str() else {
+        return value;
+    };
+    let path = folder.join(paths::expand_home(Path::new(text)));
+    let is_path = match key {
+        "template" | "state_dir" | "socket.path" => true,
+        "model" => path.is_file(),
+        _ => false,
+    };
+    if is_path {
+        path.to_string_lossy().into_owned().into()
+    } else {
+        value
+    }
+}
+
+fn insert(table: &mut Table, key: &str, value: Value) {
+    match key.split_once('.') {
+        None => drop(table.insert(key.to_owned(), value)),
+        Some((heading, rest)) => {
+            if let Value::Table(inner) = table.entry(heading).or_insert_with(|| Table::new().into())
+            {
+                insert(inner, rest, value);
+            }
+        }
+    }
+}
+
+fn flatten(table: Table) -> Vec<(String, Value)> {
+    let entries = table.into_iter().flat_map(|(key, value)| match value {
+        Value::Table(inner) => flatten(inner)
+            .into_iter()
+            .map(|(rest, value)| (format!("{key}.{rest}"), value))
+            .collect(),
+        _ => vec![(key, value)],
+    });
+    entries.collect()
+}
+
+/// Read off the struct through JSON, which unlike TOML keeps the keys that have no value.
+fn known_keys() -> Vec<String> {
+    let defaults = serde_json::json!(Config::default());
+    let entries = defaults.as_object().into_iter().flatten();
+    let keys = entries.flat_map(|(key, value)| match value.as_object() {
+        Some(inner) => inner.keys().map(|rest| format!("{key}.{rest}")).collect(),
+        None => vec![key.clone()],
+    });
+    keys.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EXAMPLE: &str = include_str!("../../config/pilotlight.toml");
+
+    fn load(bytes: impl AsRef<[u8]>, flags: &[&str]) -> Result<Config, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let flags: Vec<Override> = flags.iter().map(|flag| flag.parse().unwrap()).collect();
+        Config::load(Some(file.path()), &flags).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_example_shows_every_key_with_a_valid_value() {
+        let is_setting = |line: &&str| line.starts_with(|c: char| c.is_ascii_lowercase());
+        let lines = EXAMPLE
+            .lines()
+            .map(|line| line.strip_prefix('#').filter(is_setting).unwrap_or(line));
+        let uncommented = lines.collect::<Vec<_>>().join("\n");
+        load(EXAMPLE, &[]).unwrap();
+        load(&uncommented, &[]).unwrap();
+        let mut shown: Vec<_> = flatten(uncommented.parse().unwrap())
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect();
+        let mut known = known_keys();
+        shown.sort();
+        known.sort();
+        assert_eq!(shown, known);
+    }
+
+    #[test]
+    fn a_flag_beats_the_file_and_needs_no_quotes() {
+        let flags = [
+            "cpu.threads=3",
+            "mqtt.node=101",
+            "mqtt.reply_topics=a/#, b/+",
+        ];
+        let expected = "cpu.threads = 3\nmqtt.node = '101'\nmqtt.reply_topics = ['a/#', 'b/+']";
+        assert_eq!(load("[cpu]\nthreads = 8", &flags), load(expected, &[]));
+        assert_eq!(load(expected, &[]).unwrap().cpu.threads, Some(3));
+    }
+
+    #[test]
+    fn files_saved_on_windows_read_as_clean_ones() {
+        let text = "\u{feff}context = \"512\"\r\n[cache]\r\nmemory = '1.5 GB'\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let clean = load("context = 512\ncache.memory = 1610612736", &[]).unwrap();
+        assert_eq!(load(text, &[]).unwrap(), clean);
+        assert_eq!(load(utf16, &[]).unwrap(), clean);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, cause) in [
+            ("[cpu]\nthreds = 2", "Did you mean \"cpu.threads\""),
+            ("[cpu]\nmodel = 'x'", "Did you mean \"model\""),
+            ("cpu.kernels = 'avx9'", "avx512"),
+            ("cpu.threads = 100000", "1 to 1024"),
+            ("devices.use = 'cuda:0'", "CPU only"),
+            ("mqtt.url = 'http://x'", "mqtt://"),
+            ("mqtt.node = 'a/#'", "one level"),
+            ("model = unquoted", "line 1"),
+        ] {
+            let error = load(text, &[]).unwrap_err();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

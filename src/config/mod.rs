@@ -1,0 +1,114 @@
+//! Settings and their validation. `config/pilotlight.toml` describes each key.
+
+mod load;
+mod paths;
+mod values;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pilotlight_kernels::cpu::KernelSet;
+use serde::{Deserialize, Serialize};
+
+pub use load::{ConfigError, Override, read_text};
+pub use values::{Broker, Devices, Node, ReplyFilter, Size, Words};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub model: Option<String>,
+    pub context: Option<NonZeroUsize>,
+    pub template: Option<PathBuf>,
+    state_dir: Option<PathBuf>,
+    pub socket: Socket,
+    pub mqtt: Mqtt,
+    pub devices: DeviceChoice,
+    pub cpu: Cpu,
+    pub cache: Cache,
+    pub limits: Limits,
+    pub worker: Worker,
+    pub log: Log,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Socket {
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mqtt {
+    pub url: Option<Broker>,
+    pub node: Option<Node>,
+    pub reply_topics: Vec<ReplyFilter>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceChoice {
+    pub r#use: Devices,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cpu {
+    #[serde(deserialize_with = "values::threads")]
+    pub threads: Option<usize>,
+    /// The best kernel set that may be used.
+    #[serde(deserialize_with = "values::kernels")]
+    pub kernels: Option<KernelSet>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    /// The cap on attention state.
+    pub memory: Option<Size>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    #[serde(deserialize_with = "values::running")]
+    pub running: usize,
+    pub queued: u16,
+}
+
+impl Limits {
+    /// Each running request needs a place in every step.
+    pub const MAX_RUNNING: usize = 64;
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            running: 16,
+            queued: 256,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Worker {
+    /// A command that workers are started under.
+    pub wrapper: Words,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    #[serde(alias = "warning")]
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}

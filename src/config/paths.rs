@@ -1,0 +1,55 @@
+//! Where things are when nothing says otherwise.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use super::Config;
+
+const SYSTEM_SOCKET: &str = "/run/pilotlight/pilotlight.sock";
+const SYSTEM_STATE: &str = "/var/lib/pilotlight";
+
+impl Config {
+    /// The folder that holds the model library.
+    pub fn state_dir(&self) -> PathBuf {
+        let users = || Some(user_folder("XDG_DATA_HOME", ".local/share")?.join("pilotlight"));
+        let chosen = self
+            .state_dir
+            .clone()
+            .or_else(|| from_env("STATE_DIRECTORY"));
+        chosen.or_else(users).unwrap_or_else(|| SYSTEM_STATE.into())
+    }
+
+    /// Where a client looks for the daemon, in order. `serve` listens on the first.
+    pub fn socket_paths(&self) -> Vec<PathBuf> {
+        if let Some(path) = &self.socket.path {
+            return vec![path.clone()];
+        }
+        let users =
+            from_env("XDG_RUNTIME_DIR").map(|folder| folder.join("pilotlight/pilotlight.sock"));
+        users.into_iter().chain([SYSTEM_SOCKET.into()]).collect()
+    }
+}
+
+/// The user's config file, if there is one.
+pub(super) fn user_config() -> Option<PathBuf> {
+    let path = user_folder("XDG_CONFIG_HOME", ".config")?.join("pilotlight/pilotlight.toml");
+    path.exists().then_some(path)
+}
+
+/// Gives `~/x` its usual meaning, which no shell has done inside a file or after `KEY=`.
+pub(super) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), from_env("HOME")) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}
+
+fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
+    from_env(variable).or_else(|| Some(from_env("HOME")?.join(under_home)))
+}
+
+fn from_env(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}

@@ -1,0 +1,205 @@
+//! Settings with a syntax of their own. Each error goes on from "The setting X is wrong:".
+
+use std::fmt;
+
+use pilotlight_kernels::cpu::KernelSet;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Limits;
+use crate::api::DeviceId;
+
+const MAX_THREADS: usize = 1024;
+
+/// Bytes, written as `512M`, `1.5 GiB` or a bare number. Units are binary, as in systemd.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        const ADVICE: &str = "write a size of 1 MiB or more, such as \"512 MiB\" or \"4 GiB\"";
+        let text = text.to_lowercase();
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let units = ["", "k", "m", "g", "t"];
+        let unit = unit.trim().trim_end_matches('b').trim_end_matches('i');
+        let power = units
+            .iter()
+            .position(|known| *known == unit)
+            .ok_or(ADVICE)?;
+        let bytes = number.trim().parse::<f64>().map_err(|_| ADVICE)? * 1024_f64.powi(power as i32);
+        if bytes >= f64::from(1 << 20) {
+            Ok(Self(bytes as u64))
+        } else {
+            Err(ADVICE)
+        }
+    }
+}
+
+/// The devices that may compute; `None` is `auto`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Devices(Option<Vec<DeviceId>>);
+
+impl Devices {
+    pub fn resolve(&self) -> Vec<DeviceId> {
+        self.0.clone().unwrap_or_else(|| vec![DeviceId::Cpu])
+    }
+}
+
+impl TryFrom<String> for Devices {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if is_auto(&text) {
+            return Ok(Self(None));
+        }
+        let mut named = text
+            .split(',')
+            .map(str::parse)
+            .collect::<Result<Vec<_>, _>>()?;
+        named.sort();
+        named.dedup();
+        Ok(Self(Some(named)))
+    }
+}
+
+/// A command, as a list of words or as one string split at spaces.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Words(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Words {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(line) => line.split_whitespace().map(str::to_owned).collect(),
+            list => list
+                .try_into()
+                .map_err(|_| D::Error::custom("write a command, or a list of its words"))?,
+        }))
+    }
+}
+
+/// The address of an MQTT broker.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Broker {
+    /// An IPv6 address keeps its brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl TryFrom<String> for Broker {
+    type Error = &'static str;
+
+    fn try_from(url: String) -> Result<Self, Self::Error> {
+        const ADVICE: &str = "write it as mqtt://HOST or mqtt://HOST:PORT";
+        let url = url.trim().to_lowercase();
+        let address = match url.split_once("://") {
+            None => &url,
+            Some(("mqtt" | "tcp", address)) => address,
+            Some(("mqtts" | "ssl", _)) => {
+                return Err("this version cannot use TLS; use an mqtt:// listener");
+            }
+            Some(_) => return Err(ADVICE),
+        };
+        if address.contains('@') {
+            return Err(
+                "this version cannot log in to a broker; use a listener that needs no password",
+            );
+        }
+        let address = address.trim_end_matches('/');
+        let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
+            Some((host, port)) => (host, port.parse().map_err(|_| ADVICE)?),
+            None => (address, 1883),
+        };
+        if host.is_empty() || host.contains(['/', ' ']) || port == 0 {
+            return Err(ADVICE);
+        }
+        Ok(Self {
+            host: host.to_owned(),
+            port,
+        })
+    }
+}
+
+impl fmt::Display for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "mqtt://{}:{}", self.host, self.port)
+    }
+}
+
+/// This machine's level in MQTT topics.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Node(pub String);
+
+impl TryFrom<String> for Node {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let name = name.trim();
+        if name.is_empty()
+            || name.len() > 128
+            || name.contains(|c: char| "/+#".contains(c) || c.is_control())
+        {
+            return Err("it is one level of a topic: 1 to 128 bytes, with no /, + or #");
+        }
+        Ok(Self(name.to_owned()))
+    }
+}
+
+/// An MQTT topic filter for topics that replies may go to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ReplyFilter(pub String);
+
+impl TryFrom<String> for ReplyFilter {
+    type Error = &'static str;
+
+    fn try_from(filter: String) -> Result<Self, Self::Error> {
+        if rumqttc::valid_filter(&filter) {
+            Ok(Self(filter))
+        } else {
+            Err("write topic filters, in which + is a whole level and # is the last")
+        }
+    }
+}
+
+pub(super) fn threads<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<usize>, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(word) if is_auto(&word) => Ok(None),
+        value => count(&value, MAX_THREADS).map(Some),
+    }
+}
+
+pub(super) fn running<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    count(
+        &toml::Value::deserialize(deserializer)?,
+        Limits::MAX_RUNNING,
+    )
+}
+
+pub(super) fn kernels<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<KernelSet>, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    if is_auto(&name) {
+        Ok(None)
+    } else {
+        name.parse().map(Some).map_err(D::Error::custom)
+    }
+}
+
+fn count<E: serde::de::Error>(value: &toml::Value, most: usize) -> Result<usize, E> {
+    let count = value.as_integer().and_then(|count| count.try_into().ok());
+    let count = count.filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| E::custom(format!("write a whole number from 1 to {most}")))
+}
+
+fn is_auto(word: &str) -> bool {
+    word.trim().eq_ignore_ascii_case("auto")
+}

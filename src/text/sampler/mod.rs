@@ -1,0 +1,185 @@
+//! Chooses the next token, in llama.cpp's order: repeat penalty, top-k, top-p, min-p, temperature.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+
+use crate::api::Sampling;
+
+/// How many of the latest tokens the repeat penalty covers.
+const PENALTY_WINDOW: usize = 64;
+/// Logits are compared this many at a time, without a branch, which compiles to vector code.
+const BLOCK: usize = 32;
+
+pub struct Sampler {
+    settings: Sampling,
+    random: fastrand::Rng,
+    recent: VecDeque<u32>,
+    banned: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    token: u32,
+    logit: f32,
+}
+
+impl Sampler {
+    /// Tokens in `banned` are never chosen.
+    pub fn new(settings: &Sampling, prompt: &[u32], banned: &[u32]) -> Self {
+        let recent = &prompt[prompt.len().saturating_sub(PENALTY_WINDOW)..];
+        Self {
+            settings: *settings,
+            random: settings
+                .seed
+                .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            recent: recent.iter().copied().collect(),
+            banned: banned.to_vec(),
+        }
+    }
+
+    /// Chooses a token, and remembers it for the repeat penalty. With no logit above minus
+    /// infinity there is nothing to choose from, and the answer is 0.
+    pub fn sample(&mut self, logits: &[f32]) -> u32 {
+        let count = match self.settings.top_k {
+            _ if self.settings.temperature <= 0.0 => 1,
+            0 => logits.len(),
+            top_k => top_k.min(logits.len()),
+        };
+        let mut candidates = self.likeliest(logits, count);
+        self.cut_tail(&mut candidates);
+        let token = self.draw(&candidates).unwrap_or(0);
+        if self.recent.len() == PENALTY_WINDOW {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(token);
+        token
+    }
+
+    /// The best `count` tokens after bans and the penalty, in no order. One pass, in which nearly
+    /// every block is passed over for holding nothing above the worst candidate so far.
+    fn likeliest(&self, logits: &[f32], count: usize) -> Vec<Candidate> {
+        let mut candidates = self.penalised(logits);
+        let mut settled = Vec::from_iter(candidates.iter().map(|candidate| candidate.token));
+        settled.extend(&self.banned);
+        settled.sort_unstable();
+        let mut floor = f32::NEG_INFINITY;
+        for (block, first) in logits.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
+            if !block
+                .iter()
+                .fold(false, |any, &logit| any | (logit >= floor))
+            {
+                continue;
+            }
+            for (&logit, token) in block.iter().zip(first..) {
+                if logit >= floor
+                    && logit > f32::NEG_INFINITY
+                    && settled.binary_search(&token).is_err()
+                {
+                    candidates.push(Candidate { token, logit });
+                }
+            }
+            if candidates.len() > 2 * count {
+                floor = keep_best(&mut candidates, count);
+            }
+        }
+        if candidates.len() > count {
+            keep_best(&mut candidates, count);
+        }
+        candidates
+    }
+
+    /// The recent tokens, each penalised once however often it came.
+    fn penalised(&self, logits: &[f32]) -> Vec<Candidate> {
+        let penalty = self.settings.repeat_penalty;
+        if penalty == 1.0 {
+            return Vec::new();
+        }
+        let mut tokens = Vec::from(self.recent.clone());
+        tokens.sort_unstable();
+        tokens.dedup();
+        tokens.retain(|token| !self.banned.contains(token));
+        let penalise = |token: u32| {
+            let logit = *logits.get(token as usize)?;
+            let logit = if logit > 0.0 {
+                logit / penalty
+            } else {
+                logit * penalty
+            };
+            (logit > f32::NEG_INFINITY).then_some(Candidate { token, logit })
+        };
+        tokens.into_iter().filter_map(penalise).collect()
+    }
+
+    /// Applies top-p and min-p, and leaves the best first. Both cut the same order, so min-p can
+    /// go before the sort and shorten it, as long as top-p measures against the earlier total.
+    fn cut_tail(&self, candidates: &mut Vec<Candidate>) {
+        let Sampling { top_p, min_p, .. } = self.settings;
+        let best = candidates
+            .iter()
+            .map(|candidate| candidate.logit)
+            .fold(f32::MIN, f32::max);
+        let weight = |candidate: &Candidate| f64::from((candidate.logit - best).exp());
+        let wanted =
+            (top_p < 1.0).then(|| f64::from(top_p) * candidates.iter().map(weight).sum::<f64>());
+        let least = best + min_p.ln();
+        candidates.retain(|candidate| candidate.logit >= least);
+        candidates.sort_unstable_by(best_first);
+        let enough = wanted.and_then(|wanted| reach(candidates.iter().map(weight), wanted));
+        if let Some(last) = enough {
+            candidates.truncate(last + 1);
+        }
+    }
+
+    fn draw(&mut self, candidates: &[Candidate]) -> Option<u32> {
+        let best = candidates.first()?.logit;
+        let temperature = self.settings.temperature.max(f32::MIN_POSITIVE);
+        let weights = candidates
+            .iter()
+            .map(|candidate| f64::from(((candidate.logit - best) / temperature).exp()));
+        let target = self.random.f64() * weights.clone().sum::<f64>();
+        Some(candidates[reach(weights, target).unwrap_or(0)].token)
+    }
+}
+
+/// The index at which the running total first reaches `target`.
+fn reach(mut weights: impl Iterator<Item = f64>, target: f64) -> Option<usize> {
+    let mut total = 0.0;
+    weights.position(|weight| {
+        total += weight;
+        total >= target
+    })
+}
+
+/// Candidates are never NaN, so this order is total; `total_cmp` would part 0.0 from -0.0.
+fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
+    let by_logit = b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal);
+    by_logit.then(a.token.cmp(&b.token))
+}
+
+/// Returns the lowest logit kept.
+fn keep_best(candidates: &mut Vec<Candidate>, count: usize) -> f32 {
+    let floor = candidates
+        .select_nth_unstable_by(count - 1, best_first)
+        .1
+        .logit;
+    candidates.truncate(count);
+    floor
+}
+
+/// The natural-log probability of `token`, and the likeliest id (the lowest, on a tie).
+pub fn score(logits: &[f32], token: u32) -> (f32, u32) {
+    let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let likeliest = logits.iter().position(|&logit| logit == best).unwrap_or(0);
+    let total: f64 = logits
+        .iter()
+        .map(|logit| f64::from((logit - best).exp()))
+        .sum();
+    let logit = logits
+        .get(token as usize)
+        .copied()
+        .unwrap_or(f32::NEG_INFINITY);
+    (logit - best - total.ln() as f32, likeliest as u32)
+}

@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod host;
 mod model;
+mod text;
 
 fn main() -> std::process::ExitCode {
     cli::run()

@@ -1,6 +1,7 @@
 //! The command line: one file a command.
 
 mod settings;
+mod tokenize;
 
 use std::process::ExitCode;
 
@@ -18,10 +19,15 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Turn standard input into a JSON list of token ids
+    Tokenize(tokenize::Args),
+}
 
 pub fn run() -> ExitCode {
-    let outcome: Outcome = match Cli::parse().command {};
+    let outcome: Outcome = match Cli::parse().command {
+        Command::Tokenize(args) => tokenize::run(args),
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

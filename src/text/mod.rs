@@ -1,0 +1,14 @@
+//! From a request's text to tokens, and from logits back to text. `docs/text.md` is the manual.
+
+mod answer;
+#[cfg(test)]
+mod fixtures;
+mod prefixes;
+mod sampler;
+mod template;
+mod tokenizer;
+
+pub use answer::Answer;
+pub use sampler::{Sampler, score};
+pub use template::{Prompt, Template};
+pub use tokenizer::Tokenizer;

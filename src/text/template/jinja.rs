@@ -1,0 +1,177 @@
+//! MiniJinja, set up as Hugging Face's transformers sets up Jinja2.
+
+use std::error::Error as _;
+use std::sync::LazyLock;
+
+use jiff::ZonedDateTime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, context};
+use regex::Regex;
+
+use super::json;
+use crate::api::{Chat, MAX_REQUEST_BYTES, Message};
+use crate::text::tokenizer::Vocabulary;
+
+const NAME: &str = "chat";
+/// One unit is an instruction or about 64 bytes made, so this bounds both time and memory. A
+/// conversation that fills a context of 128k tokens needs a small part of it.
+const FUEL: u64 = 8_000_000;
+/// Room for the largest request, with its guard's marks and a template's indentation.
+pub const MAX_OUTPUT_BYTES: usize = 8 * MAX_REQUEST_BYTES;
+/// Deep enough for macros that walk a nested schema, and safe on a thread's 2 MiB stack.
+const MAX_DEPTH: usize = 150;
+const MAX_QUOTED_CHARACTERS: usize = 400;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The template called `raise_exception` with these words.
+    #[error("\"{0}\"")]
+    Raised(String),
+    #[error("it reached its limit of work or of output")]
+    Exhausted,
+    #[error("{0}")]
+    Broken(String),
+}
+
+/// Writes a conversation as a prompt.
+pub type Render<'a> = &'a dyn Fn(&Chat) -> Result<String, Failure>;
+
+pub struct Jinja(Environment<'static>);
+
+impl Jinja {
+    /// The error says why the source is no chat template.
+    pub fn new(source: &str, vocabulary: &Vocabulary) -> Result<Self, String> {
+        let mut jinja = Environment::new();
+        let syntax = SyntaxConfig::builder()
+            .trim_blocks(true)
+            .lstrip_blocks(true)
+            .build();
+        jinja.set_syntax(syntax.map_err(|error| describe(&error))?);
+        jinja.set_auto_escape_callback(|_| AutoEscape::None);
+        jinja.set_fuel(Some(FUEL));
+        jinja.set_recursion_limit(MAX_DEPTH);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_filter("tojson", json::tojson);
+        jinja.add_function("raise_exception", raise_exception);
+        // Python's answers, where MiniJinja's differ.
+        jinja.add_test("iterable", |value: &Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
+        jinja.add_test("sequence", |value: &Value| {
+            use ValueKind::{Map, Seq, String, Undefined};
+            matches!(value.kind(), Map | Seq | String | Undefined)
+        });
+        for (name, token) in [
+            ("bos_token", vocabulary.bos),
+            ("eos_token", vocabulary.eos),
+            ("unk_token", vocabulary.unknown),
+        ] {
+            jinja.add_global(name, token.map_or("", |token| vocabulary.text(token)));
+        }
+        jinja
+            .add_template_owned(NAME, normalise(source))
+            .map_err(|error| describe(&error))?;
+        if !source.contains("messages") {
+            return Err("it never reads \"messages\"".into());
+        }
+        Ok(Self(jinja))
+    }
+
+    /// Renders with the clock stopped, so that two renderings differ only as their conversations do.
+    pub fn renderer(&self) -> impl Fn(&Chat) -> Result<String, Failure> {
+        let now = ZonedDateTime::now();
+        let strftime_now = Value::from_function(move |format: &str| {
+            jiff::fmt::strtime::format(format, &now)
+                .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+        });
+        move |chat| {
+            let variables = context! {
+                messages => Vec::from_iter(chat.messages.iter().map(message)),
+                tools => (!chat.tools.is_empty()).then(|| Value::from(Serde(&chat.tools))),
+                documents => (),
+                add_generation_prompt => true,
+                enable_thinking => false,
+                strftime_now => strftime_now.clone(),
+            };
+            let text = self
+                .0
+                .get_template(NAME)
+                .and_then(|template| template.render(variables))?;
+            if text.len() > MAX_OUTPUT_BYTES {
+                return Err(Failure::Exhausted);
+            }
+            Ok(text)
+        }
+    }
+}
+
+/// Reads line ends as Jinja2 does, without an editor's byte order mark. `generation` only marks a
+/// span for training; a `with` block has the same scope and white space, and MiniJinja knows it.
+fn normalise(source: &str) -> String {
+    static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a constant pattern")
+    });
+    let source = source
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
+    GENERATION.replace_all(&source, "${1}with${2}").into_owned()
+}
+
+/// Templates test whether a key is there, so what a message lacks is left out.
+fn message(message: &Message) -> Value {
+    let calls = (!message.tool_calls.is_empty()).then(|| Serde(&message.tool_calls).into());
+    let fields = [
+        ("role", Some(message.role.as_str().into())),
+        ("content", Some(message.content.as_str().into())),
+        ("tool_calls", calls),
+        (
+            "tool_call_id",
+            message.tool_call_id.as_ref().map(Value::from),
+        ),
+        ("name", message.name.as_ref().map(Value::from)),
+    ];
+    Value::from_pairs(
+        fields
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?))),
+    )
+}
+
+fn raise_exception(words: &Value) -> Result<Value, Error> {
+    let raised = Failure::Raised(shorten(&words.to_string()));
+    Err(Error::from(ErrorKind::InvalidOperation).with_source(raised))
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let mut innermost = &error;
+        while let Some(inner) = innermost.source().and_then(|source| source.downcast_ref()) {
+            innermost = inner;
+        }
+        match innermost.source().and_then(|source| source.downcast_ref()) {
+            Some(Self::Raised(words)) => Self::Raised(words.clone()),
+            _ if innermost.kind() == ErrorKind::OutOfFuel => Self::Exhausted,
+            _ => Self::Broken(describe(innermost)),
+        }
+    }
+}
+
+fn describe(error: &Error) -> String {
+    let place = error.line().map(|line| format!(" in line {line}"));
+    let detail = error
+        .detail()
+        .map(|detail| format!(" ({})", shorten(detail)));
+    format!(
+        "{}{}{}",
+        error.kind(),
+        place.unwrap_or_default(),
+        detail.unwrap_or_default()
+    )
+}
+
+/// A template may quote a whole message in its complaint.
+fn shorten(words: &str) -> String {
+    words.chars().take(MAX_QUOTED_CHARACTERS).collect()
+}

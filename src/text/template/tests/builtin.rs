@@ -1,0 +1,69 @@
+//! Files with no template. The expected prompts follow the makers' model cards.
+
+use super::*;
+
+fn model(name: &str, tokens: &[&str]) -> Model {
+    let tokens = Vec::from_iter(tokens.iter().map(|&text| (text, CONTROL)));
+    Model::new(&sentencepiece(&tokens), name)
+}
+
+#[test]
+fn each_family_gets_its_format_and_a_note() {
+    let chatml = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n\
+        <|im_start|>assistant\nA<|im_end|>\n<|im_start|>user\nV<|im_end|>\n<|im_start|>assistant\n";
+    let llama3 = "<s><|start_header_id|>system<|end_header_id|>\n\nS<|eot_id|>\
+        <|start_header_id|>user<|end_header_id|>\n\nU<|eot_id|>\
+        <|start_header_id|>assistant<|end_header_id|>\n\nA<|eot_id|>\
+        <|start_header_id|>user<|end_header_id|>\n\nV<|eot_id|>\
+        <|start_header_id|>assistant<|end_header_id|>\n\n";
+    let llama2 = "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>[INST] V [/INST]";
+    let mistral = "<s>[INST] S\n\nU [/INST] A</s>[INST] V [/INST]";
+    let nemo = "<s>[INST]S\n\nU[/INST]A</s>[INST]V[/INST]";
+    let solar =
+        "### System:\nS\n\n### User:\nU\n\n### Assistant:\nA\n\n### User:\nV\n\n### Assistant:\n";
+    let zephyr = "<|system|>\nS</s>\n<|user|>\nU</s>\n<|assistant|>\nA</s>\n<|user|>\nV</s>\n<|assistant|>\n";
+    let plain = "System: S\nUser: U\nAssistant: A\nUser: V\nAssistant:";
+    let turns = chat(&[(System, "S"), (User, "U"), (Assistant, "A"), (User, "V")]);
+    for (model, text, noted, stop) in [
+        (model("mistral-tune", &["<|im_end|>"]), chatml, "ChatML", ""),
+        (
+            model("dolphin-2.1-mistral-7b", &[]),
+            chatml,
+            "\"dolphin\"",
+            "<|im_end|>",
+        ),
+        (
+            model("x", &["<|start_header_id|>", "<|eot_id|>"]),
+            llama3,
+            "Llama 3",
+            "",
+        ),
+        (model("Llama-2-7B-Chat", &[]), llama2, "Llama 2", ""),
+        (model("mistral-7b-instruct", &[]), mistral, "Mistral", ""),
+        (model("x", &["[INST]"]), nemo, "the token [INST]", ""),
+        (
+            model("SOLAR-10.7B-Instruct", &[]),
+            solar,
+            "SOLAR",
+            "\n\n### User:",
+        ),
+        (model("zephyr-7b-beta", &[]), zephyr, "Zephyr", ""),
+        (model("x", &[]), plain, "last resort", "\nUser:"),
+    ] {
+        assert_eq!(model.render(&turns).unwrap().text, text);
+        let note = &model.template.notes()[0];
+        assert!(
+            note.contains(noted) && note.contains("--template"),
+            "{note}"
+        );
+        assert_eq!(model.template.stops().concat(), stop);
+    }
+}
+
+#[test]
+fn a_renamed_file_is_known_by_the_name_inside_it() {
+    let mut metadata = sentencepiece(&[]);
+    metadata.insert("general.name", Value::Text("upstage_solar-10.7b".into()));
+    metadata.insert("tokenizer.chat_template", Value::Text(String::new()));
+    assert!(Model::new(&metadata, "model").template.notes()[0].contains("SOLAR"));
+}

@@ -1,0 +1,72 @@
+//! Markers: the control and user-defined tokens, which are cut out of a text before any merging.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use super::vocabulary::{Kind, Vocabulary};
+use crate::text::prefixes::Prefixes;
+
+/// A marker at its place in a text.
+pub struct Marker {
+    pub range: Range<usize>,
+    pub token: u32,
+}
+
+pub struct Markers {
+    tokens: Prefixes<Vec<u8>, u32>,
+    first_bytes: [bool; 256],
+}
+
+impl Markers {
+    pub fn new(vocabulary: &Vocabulary) -> Self {
+        let markers = vocabulary
+            .iter()
+            .filter(|(_, _, kind)| matches!(kind, Kind::Control | Kind::UserDefined))
+            .map(|(id, text, _)| (Vec::from(text), id));
+        let markers = Vec::from_iter(markers);
+        let mut first_bytes = [false; 256];
+        for &first in markers.iter().filter_map(|(text, _)| text.first()) {
+            first_bytes[usize::from(first)] = true;
+        }
+        Self {
+            tokens: Prefixes::new(markers),
+            first_bytes,
+        }
+    }
+
+    /// The markers in `text` that `counts` accepts, in order. Where two overlap, the longer wins
+    /// even if it starts later, as in llama.cpp.
+    pub fn find(&self, text: &str, counts: impl Fn(&Marker) -> bool) -> Vec<Marker> {
+        let text = text.as_bytes();
+        let longest = |start: usize, limit: usize| {
+            let found = self
+                .tokens
+                .of(&text[start..limit])
+                .map(|(length, &token)| Marker {
+                    range: start..start + length,
+                    token,
+                });
+            let marker = found.filter(&counts).last()?;
+            Some((marker.range.len(), Reverse((marker.token, start))))
+        };
+        let mut queue: BinaryHeap<_> = (0..text.len())
+            .filter(|&start| self.first_bytes[usize::from(text[start])])
+            .filter_map(|start| longest(start, text.len()))
+            .collect();
+        let mut taken = vec![false; text.len()];
+        let mut markers = Vec::new();
+        while let Some((length, Reverse((token, start)))) = queue.pop() {
+            let range = start..start + length;
+            match taken[range.clone()].iter().position(|&taken| taken) {
+                Some(room) => queue.extend(longest(start, start + room)),
+                None => {
+                    taken[range.clone()].fill(true);
+                    markers.push(Marker { range, token });
+                }
+            }
+        }
+        markers.sort_unstable_by_key(|marker| marker.range.start);
+        markers
+    }
+}

@@ -1,0 +1,202 @@
+mod reference;
+
+use super::*;
+use crate::model::gguf::Value;
+use crate::text::fixtures::{CONTROL, FIRST, NORMAL, USER_DEFINED, sentencepiece};
+
+fn texts(list: &[&str]) -> Value {
+    Value::Texts(list.iter().map(|&text| text.into()).collect())
+}
+
+fn byte_pairs(pre: &str, tokens: &[&str], merges: &[&str]) -> Metadata {
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.ggml.model", Value::Text("gpt2".into()));
+    metadata.insert("tokenizer.ggml.pre", Value::Text(pre.into()));
+    metadata.insert("tokenizer.ggml.tokens", texts(tokens));
+    metadata.insert("tokenizer.ggml.merges", texts(merges));
+    metadata
+}
+
+fn tokenizer(own: &[(&str, i64)]) -> Tokenizer {
+    Tokenizer::new(&sentencepiece(own)).unwrap()
+}
+
+fn spelling(tokenizer: &Tokenizer, tokens: Vec<u32>) -> String {
+    Vec::from_iter(
+        tokens
+            .into_iter()
+            .map(|token| tokenizer.vocabulary.text(token)),
+    )
+    .join(" ")
+}
+
+#[test]
+fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
+    let tokenizer = tokenizer(&["bc", "ab", "▁a", "aa", "▁", "a"].map(|text| (text, NORMAL)));
+    let encode = |text| spelling(&tokenizer, tokenizer.encode(text));
+    assert_eq!(encode("abc"), "▁a bc");
+    assert_eq!(encode("éaaa"), "▁ <0xC3> <0xA9> aa a");
+    assert_eq!(encode(""), "");
+    assert_eq!(tokenizer.piece(FIRST + 2), b" a");
+    assert_eq!(tokenizer.piece(3 + 0xc3), b"\xc3");
+    assert!(tokenizer.prefixes_space());
+}
+
+#[test]
+fn a_sentencepiece_token_may_span_words() {
+    let tokenizer = tokenizer(&["a▁", "a▁b", "▁"].map(|text| (text, NORMAL)));
+    assert_eq!(spelling(&tokenizer, tokenizer.encode("a b")), "▁ a▁b");
+}
+
+#[test]
+fn the_file_can_turn_off_bos_and_the_leading_space() {
+    let mut metadata = sentencepiece(&[("a", NORMAL)]);
+    metadata.insert("tokenizer.ggml.add_bos_token", Value::Bool(false));
+    metadata.insert("tokenizer.ggml.add_space_prefix", Value::Bool(false));
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    assert_eq!(tokenizer.encode_raw("a"), [FIRST]);
+    assert!(!tokenizer.prefixes_space());
+}
+
+#[test]
+fn control_tokens_count_only_in_raw_text() {
+    let tokenizer = tokenizer(&[("▁", NORMAL), ("<s", NORMAL), ("<b>", USER_DEFINED)]);
+    // `<s` and `>` would merge to the control token's spelling.
+    assert_eq!(
+        spelling(&tokenizer, tokenizer.encode("<s><b>")),
+        "▁ <s <0x3E> <b>"
+    );
+    assert_eq!(
+        spelling(&tokenizer, tokenizer.encode_raw("<s>a</s>")),
+        "<s> ▁ <0x61> </s>"
+    );
+    assert_eq!(spelling(&tokenizer, tokenizer.encode_raw("<b>")), "<s> <b>");
+    assert_eq!(
+        [1, FIRST + 2, u32::MAX].map(|id| tokenizer.piece(id)),
+        [&b""[..], b"<b>", b""]
+    );
+}
+
+#[test]
+fn of_overlapping_markers_the_longer_wins() {
+    let tokenizer = tokenizer(&["a", "ab", "bcd", ""].map(|text| (text, USER_DEFINED)));
+    assert_eq!(spelling(&tokenizer, tokenizer.encode("abcdab")), "a bcd ab");
+}
+
+#[test]
+fn end_tokens_are_those_named_and_those_well_known() {
+    let mut metadata = sentencepiece(&[
+        ("<|im_end|>", USER_DEFINED),
+        ("<x>", CONTROL),
+        ("<y>", CONTROL),
+    ]);
+    metadata.insert(
+        "tokenizer.ggml.eot_token_id",
+        Value::Integer((FIRST + 2).into()),
+    );
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    assert_eq!(tokenizer.end_tokens(), [2, FIRST, FIRST + 2]);
+    assert_eq!(tokenizer.piece(FIRST), b"");
+    assert_eq!(tokenizer.vocabulary_size(), 262);
+}
+
+#[test]
+fn byte_pairs_merge_by_rank_unless_the_family_takes_whole_words() {
+    let tokens = ["a", "b", "c", "Ġ", "ab", "bc", "Ġabc"];
+    let build = |pre| Tokenizer::new(&byte_pairs(pre, &tokens, &["b c", "a b", "x y"])).unwrap();
+    assert_eq!(build("gpt-2").encode("ab abc"), [4, 3, 0, 5]);
+    assert_eq!(build("llama3").encode("ab abc"), [4, 6]);
+    assert_eq!(build("gpt-2").piece(6), b" abc");
+}
+
+#[test]
+fn what_is_unknown_or_damaged_is_named() {
+    let (spm, bpe) = (sentencepiece(&[]), byte_pairs("gpt-2", &["a"], &[]));
+    for (base, key, value, expected) in [
+        (
+            &spm,
+            "model",
+            Value::Text("rwkv".into()),
+            "uses the tokenizer \"rwkv\"",
+        ),
+        (
+            &bpe,
+            "pre",
+            Value::Text("viking".into()),
+            "uses the pre-tokenizer \"viking\"",
+        ),
+        (
+            &bpe,
+            "pre",
+            Value::Text("default".into()),
+            "does not say how to split words",
+        ),
+        (&bpe, "merges", texts(&["aa"]), "merge \"aa\" is not a pair"),
+        (&bpe, "tokens", texts(&[]), "has 0 tokens"),
+        (
+            &spm,
+            "scores",
+            Value::Floats(vec![0.0]),
+            "259 tokens but 1 scores",
+        ),
+        (
+            &spm,
+            "scores",
+            Value::Floats(vec![f32::NAN; 259]),
+            "not a number",
+        ),
+        (
+            &spm,
+            "token_type",
+            Value::Integers(vec![1; 260]),
+            "259 tokens but 260 token types",
+        ),
+        (
+            &spm,
+            "eos_token_id",
+            Value::Integer(259),
+            "eos_token_id is 259",
+        ),
+        (
+            &spm,
+            "bos_token_id",
+            Value::Integer(-1),
+            "bos_token_id that is not a whole number",
+        ),
+    ] {
+        let mut metadata = base.clone();
+        metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        let message = Tokenizer::new(&metadata).err().unwrap().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+/// Quadratic work would take hours here, and recursion would overflow the stack.
+#[test]
+fn long_runs_of_one_character_come_back_whole() {
+    let tokens = [
+        "a", "A", "Ġ", "Ċ", "7", "ð", "Ł", "¦", "Ļ", "aa", "aaaa", "ĠĠ", "ĊĊ",
+    ];
+    let merges = ["a a", "aa aa", "Ġ Ġ", "Ċ Ċ"];
+    let families = ["gpt-2", "llama-bpe", "qwen2", "tekken", "smollm"];
+    let mut files = Vec::from(families.map(|pre| byte_pairs(pre, &tokens, &merges)));
+    files.push(sentencepiece(&[
+        ("aa", NORMAL),
+        ("▁", NORMAL),
+        ("▁▁", NORMAL),
+        ("\n\n", USER_DEFINED),
+    ]));
+    for mut metadata in files {
+        metadata.insert("tokenizer.ggml.add_space_prefix", Value::Bool(false));
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        for character in ["a", "A", " ", "\n", "7", "🦙"] {
+            let text = character.repeat(131_072);
+            let pieces = tokenizer
+                .encode(&text)
+                .into_iter()
+                .map(|token| tokenizer.piece(token));
+            let bytes = Vec::from_iter(pieces).concat();
+            assert!(bytes == text.as_bytes(), "{character:?}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The checked list of a model's tokens, and the ones that have a job.
+
+use std::collections::HashMap;
+
+use crate::api::Count;
+use crate::model::Problem;
+use crate::model::gguf::Metadata;
+
+/// Tokens that end a turn, whatever the file says. Converters often name only one of them as EOS,
+/// and older ones did not mark them as control tokens.
+const WELL_KNOWN_ENDS: [&str; 10] = [
+    "</s>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Normal,
+    /// Never shown, and read from text only where the text plays a template's part.
+    Control,
+    /// Added after training: shown as it is written, and cut out of a text before any merging.
+    UserDefined,
+    /// One byte, written `<0x0A>`.
+    Byte,
+    Unused,
+}
+
+pub struct Vocabulary {
+    tokens: Vec<(Box<str>, Kind)>,
+    ids: HashMap<Box<str>, u32>,
+    pub bos: Option<u32>,
+    pub eos: Option<u32>,
+    pub unknown: Option<u32>,
+    /// Sorted.
+    pub ends: Vec<u32>,
+}
+
+/// The ids that a family of tokenizers uses when the file names none.
+#[derive(Default)]
+pub struct DefaultIds {
+    pub unknown: Option<u32>,
+    pub bos: Option<u32>,
+    pub eos: Option<u32>,
+}
+
+impl Vocabulary {
+    pub fn new(metadata: &Metadata, defaults: DefaultIds) -> Result<Self, Problem> {
+        let texts = metadata.require("tokenizer.ggml.tokens", Metadata::texts)?;
+        let size = texts.len();
+        // So that every id fits a `u32`.
+        if size == 0 || u32::try_from(size).is_err() {
+            return Err(Problem::Damaged(format!(
+                "its vocabulary has {} tokens",
+                Count(size)
+            )));
+        }
+        let types = metadata.integers("tokenizer.ggml.token_type")?;
+        if let Some(types) = types {
+            one_for_each_token("token types", types.len(), size)?;
+        }
+        let kind = |id: usize| match types.map_or(1, |types| types[id]) {
+            1 => Kind::Normal,
+            2 | 3 => Kind::Control,
+            4 => Kind::UserDefined,
+            6 => Kind::Byte,
+            _ => Kind::Unused,
+        };
+        let named = |role: &str, default: Option<u32>| {
+            let key = format!("tokenizer.ggml.{role}_token_id");
+            match metadata.whole(&key)? {
+                None => Ok(default.filter(|&id| (id as usize) < size)),
+                Some(id) if id < size as u64 => Ok(Some(id as u32)),
+                Some(id) => Err(Problem::Damaged(format!(
+                    "its {key} is {id}, but its vocabulary has only {} tokens",
+                    Count(size)
+                ))),
+            }
+        };
+        let boxed = || texts.iter().map(|text| Box::from(text.as_str()));
+        let mut vocabulary = Self {
+            tokens: boxed().zip((0..size).map(kind)).collect(),
+            ids: boxed().zip(0..size as u32).collect(),
+            bos: named("bos", defaults.bos)?,
+            eos: named("eos", defaults.eos)?,
+            unknown: named("unknown", defaults.unknown)?,
+            ends: Vec::new(),
+        };
+        vocabulary.find_ends([vocabulary.eos, named("eot", None)?, named("eom", None)?]);
+        Ok(vocabulary)
+    }
+
+    fn find_ends(&mut self, named: [Option<u32>; 3]) {
+        for text in WELL_KNOWN_ENDS {
+            if let Some(id) = self.id(text) {
+                self.tokens[id as usize].1 = Kind::Control;
+                self.ends.push(id);
+            }
+        }
+        self.ends.extend(named.into_iter().flatten());
+        self.ends.sort_unstable();
+        self.ends.dedup();
+    }
+
+    pub fn size(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn id(&self, text: &str) -> Option<u32> {
+        self.ids.get(text).copied()
+    }
+
+    /// As the file spells it. The id must come from this vocabulary.
+    pub fn text(&self, id: u32) -> &str {
+        &self.tokens[id as usize].0
+    }
+
+    pub fn kind(&self, id: u32) -> Kind {
+        self.tokens[id as usize].1
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &str, Kind)> {
+        let numbered = self.tokens.iter().zip(0..);
+        numbered.map(|((text, kind), id)| (id, &**text, *kind))
+    }
+}
+
+pub fn one_for_each_token(what: &str, count: usize, tokens: usize) -> Result<(), Problem> {
+    if count == tokens {
+        return Ok(());
+    }
+    Err(Problem::Damaged(format!(
+        "its vocabulary has {} tokens but {} {what}",
+        Count(tokens),
+        Count(count)
+    )))
+}

@@ -26,6 +26,10 @@ impl Metadata {
         self.0.insert(key.into(), value);
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.0.iter()
+    }
+
     pub fn whole(&self, key: &str) -> Result<Option<u64>, Problem> {
         self.get(key, "a whole number", |value| match value {
             Value::Integer(number) => u64::try_from(*number).ok(),

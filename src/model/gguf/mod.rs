@@ -6,6 +6,7 @@
 mod header;
 mod metadata;
 mod tensor_type;
+mod write;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,6 +19,8 @@ use super::{ModelError, Problem};
 use crate::api::excerpt;
 use header::Header;
 pub use metadata::{Metadata, Value};
+pub use tensor_type::formats;
+pub use write::{NewTensor, Writer};
 
 /// An open model: its keys, and where each tensor lies.
 pub struct Gguf {

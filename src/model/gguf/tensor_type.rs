@@ -16,6 +16,16 @@ const SUPPORTED: [(u32, Format); 11] = [
     (30, Format::BF16),
 ];
 
+/// Every format that the engine computes.
+pub fn formats() -> impl Iterator<Item = Format> {
+    SUPPORTED.iter().map(|(_, format)| *format)
+}
+
+pub fn number_of(format: Format) -> Option<u32> {
+    let (number, _) = SUPPORTED.iter().find(|(_, known)| *known == format)?;
+    Some(*number)
+}
+
 /// The format with this number, or else the name to refuse it by.
 pub fn format_of(number: u32) -> Result<Format, String> {
     if let Some((_, format)) = SUPPORTED.iter().find(|(known, _)| *known == number) {

@@ -4,6 +4,7 @@ mod api;
 mod cli;
 mod config;
 mod host;
+mod library;
 mod model;
 mod text;
 

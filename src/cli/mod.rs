@@ -1,5 +1,8 @@
 //! The command line: one file a command.
 
+mod list;
+mod pull;
+mod rm;
 mod settings;
 mod tokenize;
 
@@ -20,12 +23,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Download a model from Hugging Face into the library
+    Pull(pull::Args),
+    /// Show the models in the library
+    List(list::Args),
+    /// Delete a model, or an unfinished download, from the library
+    Rm(rm::Args),
     /// Turn standard input into a JSON list of token ids
     Tokenize(tokenize::Args),
 }
 
 pub fn run() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
+        Command::Pull(args) => pull::run(args),
+        Command::List(args) => list::run(args),
+        Command::Rm(args) => rm::run(args),
         Command::Tokenize(args) => tokenize::run(args),
     };
     match outcome {

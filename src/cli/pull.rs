@@ -1,0 +1,111 @@
+//! `pilotlight pull`, and the progress that `ask` shows too when it has to pull.
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+use super::Outcome;
+use super::settings::Settings;
+use crate::api::Bytes;
+use crate::library::{Entry, Library, ModelName, Progress, PullError, Task};
+
+const BAR: &str = "{wide_msg} {bar:24} {bytes}/{total_bytes} {bytes_per_sec:>12} {eta:>4}";
+/// Without a terminal, a file gets one line for each of this many parts.
+const PLAIN_PARTS: u64 = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf, or an address on huggingface.co
+    name: ModelName,
+    /// Pull a model even if it is far larger than this machine's memory
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let library = Library::new(&args.settings.load()?.state_dir());
+    let entry = if args.force {
+        let mut meter = Meter::default();
+        library.force_pull(&args.name, &mut |progress| meter.show(progress))?
+    } else {
+        pull_with_progress(&library, &args.name)?
+    };
+    Ok(writeln!(io::stdout(), "{}", entry.name)?)
+}
+
+pub(super) fn pull_with_progress(library: &Library, name: &ModelName) -> Result<Entry, PullError> {
+    let mut meter = Meter::default();
+    library.pull(name, &mut |progress| meter.show(progress))
+}
+
+/// Shows progress on standard error.
+#[derive(Default)]
+struct Meter {
+    current: Option<Activity>,
+}
+
+struct Activity {
+    task: Task,
+    file: String,
+    /// Hidden when standard error is no terminal.
+    bar: ProgressBar,
+}
+
+impl Meter {
+    fn show(&mut self, progress: Progress) {
+        match progress {
+            Progress::Note(note) => match &self.current {
+                Some(activity) => activity.bar.suspend(|| say(note)),
+                None => say(note),
+            },
+            Progress::Working {
+                task,
+                file,
+                done,
+                total,
+            } => {
+                self.current
+                    .take_if(|old| old.task != task || old.file != file);
+                let start = || Activity::start(task, file, done, total);
+                self.current.get_or_insert_with(start).advance(done, total);
+            }
+        }
+    }
+}
+
+impl Activity {
+    fn start(task: Task, file: &str, done: u64, total: u64) -> Self {
+        let style = ProgressStyle::with_template(BAR);
+        let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::stderr())
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_message(format!("{task} {file}"))
+            .with_position(done)
+            .with_finish(ProgressFinish::AndClear);
+        // What an earlier pull fetched must not count towards this one's speed.
+        bar.reset_eta();
+        if bar.is_hidden() {
+            say(&format!("{task} {file} ({})", Bytes(total)));
+        }
+        Self {
+            task,
+            file: file.to_owned(),
+            bar,
+        }
+    }
+
+    fn advance(&self, done: u64, total: u64) {
+        let part = |done: u64| done / total.div_ceil(PLAIN_PARTS).max(1);
+        let is_news = self.task != Task::Checking && part(done) > part(self.bar.position());
+        if self.bar.is_hidden() && is_news && done < total {
+            say(&format!("  {} of {}", Bytes(done), Bytes(total)));
+        }
+        self.bar.set_position(done);
+    }
+}
+
+/// A closed standard error, as after a lost SSH connection, is no reason to stop a long download.
+fn say(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
+}

@@ -1,0 +1,138 @@
+//! Why a pull fails, and why the library cannot be read or written.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::import::ImportError;
+use crate::api::{self, Bytes, Code};
+use crate::model::ModelError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PullError {
+    #[error("{variable} is not {wanted}. Correct it, or unset it.")]
+    Environment {
+        variable: &'static str,
+        wanted: &'static str,
+    },
+    #[error(
+        "Cannot fetch {what} from {host}: {cause}. Check the network, and HTTPS_PROXY or \
+         SSL_CERT_FILE if yours needs them. Pulling again goes on where this stopped."
+    )]
+    Network {
+        what: String,
+        host: String,
+        cause: String,
+    },
+    #[error(
+        "{host} gave an answer that Pilotlight cannot use: {why}. Check HF_ENDPOINT, or try later."
+    )]
+    BadAnswer { host: String, why: String },
+    #[error(
+        "{repo} is gated: its owner decides who may download it. Ask for access at {page}, and \
+         set HF_TOKEN to a token of that account."
+    )]
+    Gated { repo: String, page: String },
+    #[error(
+        "{host} has no model {repo}, or it is private. Check the spelling; for a private repo, set \
+         HF_TOKEN to a token that may read it."
+    )]
+    NoRepo { repo: String, host: String },
+    #[error("{host} does not accept HF_TOKEN. Set it to a current token, or unset it.")]
+    BadToken { host: String },
+    #[error("{repo} {lack}. Pull {choices}.")]
+    NoChoice {
+        repo: String,
+        lack: String,
+        choices: String,
+    },
+    #[error(
+        "{0} has no model that Pilotlight can run: neither a GGUF file in a format that it \
+         computes, nor safetensors. Look for a repo of this model with a Q4_K_M or Q8_0 file."
+    )]
+    NoModel(String),
+    #[error(
+        "{repo} lacks {path}, a part of a split model. Pull another quant, or tell the repo's owner."
+    )]
+    MissingShard { repo: String, path: String },
+    #[error(
+        "{name} takes {}, and this machine has {} of memory, so it would be too slow to use. Pull \
+         a smaller model or quant, or run `pilotlight pull --force {name}`.",
+        Bytes(*model), Bytes(*memory)
+    )]
+    TooLarge {
+        name: String,
+        model: u64,
+        memory: u64,
+    },
+    #[error(
+        "{name} needs {} more on the disk, and {} has {} free. Make room, or choose another \
+         folder with --state-dir.",
+        Bytes(*needed), folder.display(), Bytes(*free)
+    )]
+    NoRoom {
+        name: String,
+        needed: u64,
+        free: u64,
+        folder: PathBuf,
+    },
+    #[error(
+        "{0} does not match its published checksum, so it was not installed. Pull again; if this \
+         repeats, suspect a proxy, the disk or this machine's memory."
+    )]
+    Checksum(String),
+    #[error(
+        "{name} arrived intact, but was not installed. As published, its file {} {}",
+        cause.path.file_name().unwrap_or_default().display(), cause.problem
+    )]
+    Rejected { name: String, cause: ModelError },
+    #[error("{repo} cannot be converted to GGUF: {cause}. Pull a GGUF repo of this model instead.")]
+    Import { repo: String, cause: ImportError },
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error(
+        "The disk is full: {} cannot be written. Make room and run the command again; what was \
+         fetched is kept.", .0.display()
+    )]
+    DiskFull(PathBuf),
+    #[error(
+        "Cannot use {}: {cause}. Check its permissions, or choose another folder with --state-dir.",
+        path.display()
+    )]
+    Io { path: PathBuf, cause: io::Error },
+    #[error(
+        "The library {} has format {found}, from a newer Pilotlight; this one knows format {known}. \
+         Upgrade, or choose another folder with --state-dir.", root.display()
+    )]
+    NewerFormat {
+        root: PathBuf,
+        found: u32,
+        known: u32,
+    },
+    #[error("{} is damaged: {why}. Delete the folder it is in, and pull again.", path.display())]
+    Damaged { path: PathBuf, why: String },
+}
+
+impl StoreError {
+    /// For `map_err`: names the path that an operation failed on.
+    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                Self::DiskFull(path.to_owned())
+            }
+            _ => Self::Io {
+                path: path.to_owned(),
+                cause,
+            },
+        }
+    }
+}
+
+impl From<StoreError> for api::Error {
+    fn from(error: StoreError) -> Self {
+        Self::new(Code::BadModel, error)
+    }
+}

@@ -1,0 +1,211 @@
+//! The models on this machine: their names, pulling them from Hugging Face, and converting those
+//! that come as safetensors. Everything here blocks, so actors call it off their own tasks.
+
+mod checksum;
+mod choice;
+mod download;
+mod error;
+mod hub;
+mod import;
+mod index;
+mod listing;
+mod name;
+mod progress;
+mod pull;
+mod quant;
+mod store;
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::api::{self, Code, did_you_mean};
+pub use error::PullError;
+use index::{Record, select};
+pub use name::ModelName;
+use name::NameError;
+pub use progress::{Progress, Task};
+use store::{Shelf, Store, bytes_in};
+
+/// How many names a message lists.
+const MAX_NAMES_SHOWN: usize = 24;
+
+#[derive(Clone, Debug)]
+pub struct Library {
+    store: Store,
+}
+
+/// An installed model.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Entry {
+    /// `owner/repo:QUANT`, or `owner/repo/file.gguf` where the quant does not single it out.
+    pub name: String,
+    /// The GGUF file, or its first shard. A new version of the model gets a new path.
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// Whether it was made here from safetensors.
+    pub converted: bool,
+}
+
+/// A model, or the start of one, and the room that it takes on the disk.
+pub struct Footprint {
+    pub name: String,
+    pub bytes: u64,
+}
+
+impl Library {
+    /// Touches nothing: the first pull makes the folders.
+    pub fn new(state_dir: &Path) -> Self {
+        let root = state_dir.join("library");
+        Self {
+            store: Store::new(std::path::absolute(&root).unwrap_or(root)),
+        }
+    }
+
+    /// The installed model that `name` means. Finding one reads two small files.
+    pub fn find(&self, name: &str) -> Result<Entry, api::Error> {
+        let name = name.parse().map_err(|error| self.misnamed(name, error))?;
+        let ModelName { repo, variant } = &name;
+        let shelf = self.store.shelf(repo)?;
+        match select(&shelf.index()?.models, variant) {
+            Some(record) => Ok(Entry::new(&shelf, record)),
+            None => Err(self.absent(&name, &format!(" To get it, run `pilotlight pull {name}`."))),
+        }
+    }
+
+    /// Every installed model, by name.
+    pub fn list(&self) -> Result<Vec<Entry>, api::Error> {
+        let mut entries = Vec::new();
+        for shelf in self.store.shelves()? {
+            let models = shelf.index()?.models;
+            entries.extend(models.iter().map(|record| Entry::new(&shelf, record)));
+        }
+        entries.sort_by_key(|entry| entry.name.to_ascii_lowercase());
+        Ok(entries)
+    }
+
+    /// The downloads that are under way, or were stopped.
+    pub fn unfinished(&self) -> Result<Vec<Footprint>, api::Error> {
+        let mut downloads = Vec::new();
+        for shelf in self.store.shelves()? {
+            downloads.extend(
+                shelf
+                    .index()?
+                    .unfinished
+                    .into_iter()
+                    .map(|record| Footprint {
+                        bytes: bytes_in(&shelf.unfinished_folder(&record)),
+                        name: record.name,
+                    }),
+            );
+        }
+        Ok(downloads)
+    }
+
+    /// Deletes a model, and any unfinished download of it. A worker that has it loaded goes on.
+    pub fn remove(&self, name: &ModelName) -> Result<Footprint, api::Error> {
+        let shelf = self.store.shelf(&name.repo)?;
+        // Locking makes the folder, which a name that is not here must not do.
+        if shelf.index()?.is_empty() {
+            return Err(self.absent(name, ""));
+        }
+        let mut locked = shelf.lock(|| {
+            let repo = &name.repo;
+            let message = format!("{repo} is being pulled. Stop that pull, or wait for it.");
+            Err(api::Error::new(Code::Busy, message))
+        })?;
+        let (shelf, index) = (&locked.shelf, &locked.index);
+        let record = select(&index.models, &name.variant)
+            .or_else(|| select(&index.unfinished, &name.variant))
+            .ok_or_else(|| self.absent(name, ""))?
+            .clone();
+        let downloads = index
+            .unfinished
+            .iter()
+            .filter(|old| old.is_version_of(&record));
+        let folders = downloads.map(|download| shelf.unfinished_folder(download));
+        let folders = folders.chain([shelf.folder(&record)]);
+        let bytes = folders.map(|folder| bytes_in(&folder)).sum();
+        locked.remove(&record)?;
+        Ok(Footprint {
+            name: record.name,
+            bytes,
+        })
+    }
+
+    fn absent(&self, name: &ModelName, remedy: &str) -> api::Error {
+        let typed = name.to_string();
+        let names = self.names();
+        let is_variant = |known: &&String| {
+            let rest = known.split_at_checked(typed.len());
+            rest.is_some_and(|(start, rest)| {
+                start.eq_ignore_ascii_case(&typed) && rest.starts_with([':', '/'])
+            })
+        };
+        let variants: Vec<String> = names.iter().filter(is_variant).cloned().collect();
+        let message = if variants.len() > 1 {
+            let variants = enumerate(&variants);
+            format!("{typed} could mean several models. Name one of them: {variants}.")
+        } else {
+            let hint = what_is_there(&typed, &names);
+            format!("The model {typed} is not in the library.{hint}{remedy}")
+        };
+        api::Error::new(Code::ModelNotFound, message)
+    }
+
+    fn misnamed(&self, typed: &str, error: NameError) -> api::Error {
+        let mut error = api::Error::from(error);
+        error.message += &what_is_there(typed, &self.names());
+        error
+    }
+
+    /// For hints, where a damaged index must not hide the error that they go with.
+    fn names(&self) -> Vec<String> {
+        let shelves = self.store.shelves().unwrap_or_default();
+        let indexes = shelves.iter().filter_map(|shelf| shelf.index().ok());
+        let records = indexes.flat_map(|index| index.models);
+        let mut names: Vec<String> = records.map(|record| record.name).collect();
+        names.sort();
+        names
+    }
+}
+
+impl Entry {
+    fn new(shelf: &Shelf, record: &Record) -> Self {
+        let mut path = shelf.folder(record);
+        path.extend(record.files.first().map(|file| &file.name));
+        Self {
+            name: record.name.clone(),
+            path,
+            bytes: (record.files.iter()).fold(0, |sum, file| file.bytes.saturating_add(sum)),
+            converted: record.source.is_none(),
+        }
+    }
+}
+
+fn what_is_there(typed: &str, names: &[String]) -> String {
+    if names.is_empty() {
+        return " The library is empty.".into();
+    }
+    // People leave out the owner, which makes the whole name look unlike the one they mean.
+    let part = typed.trim().to_lowercase();
+    let containing = names
+        .iter()
+        .find(|name| name.to_lowercase().contains(&part));
+    let guess = match containing {
+        Some(name) => format!(" Did you mean \"{name}\"?"),
+        None => did_you_mean(typed, names.iter().map(String::as_str)),
+    };
+    format!("{guess} The library has {}.", enumerate(names))
+}
+
+/// `a, b, c`, or the first few and `and 3 more`.
+fn enumerate(names: &[String]) -> String {
+    match names.split_at_checked(MAX_NAMES_SHOWN) {
+        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,224 @@
+//! A pull from start to end: choose, check that it fits, fetch, convert if need be, install.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use super::choice::{Source, choose};
+use super::error::{PullError, StoreError};
+use super::hub::Hub;
+use super::import::{Import, Sources};
+use super::index::{Record, StoredFile};
+use super::listing::{self, RemoteFile, id_of, total_bytes};
+use super::name::{ModelName, Variant, file_name};
+use super::progress::{Progress, Report, Task};
+use super::store::{LockedShelf, bytes_in};
+use super::{Entry, Library, download};
+use crate::host::Memory;
+use crate::model::Problem;
+use crate::model::gguf::Gguf;
+
+impl Library {
+    /// Installs the model, or brings it up to date. What is here and unchanged is not fetched.
+    pub fn pull(
+        &self,
+        name: &ModelName,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Entry, PullError> {
+        self.pull_within(name, Some(Memory::read().total), progress)
+    }
+
+    /// As [`Self::pull`], however large the model is for this machine's memory.
+    pub fn force_pull(
+        &self,
+        name: &ModelName,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Entry, PullError> {
+        self.pull_within(name, None, progress)
+    }
+
+    fn pull_within(
+        &self,
+        name: &ModelName,
+        memory: Option<u64>,
+        report: Report,
+    ) -> Result<Entry, PullError> {
+        match self.pull_once(name, memory, report) {
+            // The file may have changed since it was listed, or a power cut may have spoilt the
+            // part that was kept. Starting from a new listing mends both.
+            Err(PullError::Checksum(file)) => {
+                let note = format!("{file} does not match its checksum. Fetching it once more.");
+                report(Progress::Note(&note));
+                self.pull_once(name, memory, report)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn pull_once(
+        &self,
+        name: &ModelName,
+        memory: Option<u64>,
+        report: Report,
+    ) -> Result<Entry, PullError> {
+        let shelf = self.store.shelf(&name.repo)?;
+        let mut hub = Hub::from_env(name.repo.clone())?;
+        let files = listing::list(&mut hub, report)?;
+        let choice = choose(name, &files)?;
+        let (id, source) = match &choice.source {
+            Source::Gguf(files) => (id_of(files, ""), files.first()),
+            Source::Safetensors(sources) => (sources.id(), None),
+        };
+        let (repo, variant) = (hub.repo.clone(), choice.variant);
+        let record = Record {
+            name: ModelName { repo, variant }.to_string(),
+            id,
+            quant: choice.quant,
+            source: source.map(|file| file.path.clone()),
+            default: matches!(name.variant, Variant::Default),
+            files: Vec::new(),
+        };
+
+        self.store.create()?;
+        let waiting = format!("Waiting for another pull of {} to end.", hub.repo);
+        let locked = shelf.lock(|| {
+            report(Progress::Note(&waiting));
+            Ok::<_, StoreError>(())
+        })?;
+        let pull = Pull {
+            hub,
+            locked,
+            record,
+            memory,
+            report,
+        };
+        pull.run(&choice.source)
+    }
+}
+
+struct Pull<'a> {
+    hub: Hub,
+    locked: LockedShelf,
+    record: Record,
+    /// The memory that the model must roughly fit.
+    memory: Option<u64>,
+    report: Report<'a>,
+}
+
+impl Pull<'_> {
+    fn run(mut self, source: &Source) -> Result<Entry, PullError> {
+        if let Some(files) = self.intact_files() {
+            self.record.files = files;
+            self.locked.keep(&self.record)?;
+            let note = format!("{} is up to date.", self.record.name);
+            (self.report)(Progress::Note(&note));
+        } else if let Err(error) = self.install(source) {
+            // Sound files that cannot be used would be no better next time.
+            let hopeless = matches!(error, PullError::Import { .. } | PullError::Rejected { .. });
+            if hopeless || bytes_in(&self.folder()) == 0 {
+                // The first error is the one to tell; `rm` clears whatever this leaves.
+                let _ = self.locked.abandon(&self.record);
+            }
+            return Err(error);
+        }
+        Ok(Entry::new(&self.locked.shelf, &self.record))
+    }
+
+    /// The files of this very version, if it is installed and still has the bytes it had.
+    fn intact_files(&mut self) -> Option<Vec<StoredFile>> {
+        let models = &self.locked.index.models;
+        let installed = models.iter().find(|model| model.id == self.record.id)?;
+        let folder = self.locked.shelf.folder(installed);
+        for file in &installed.files {
+            let mut hasher = file.checksum.hasher(file.bytes);
+            let progress = |done| (self.report)(Task::Checking.at(&file.name, done, file.bytes));
+            let input = File::open(folder.join(&file.name));
+            let read = input.and_then(|input| hasher.read(input, progress));
+            if read.is_err() || hasher.finish() != file.checksum {
+                let note = format!("The installed {} is damaged. Fetching it again.", file.name);
+                (self.report)(Progress::Note(&note));
+                return None;
+            }
+        }
+        Some(installed.files.clone())
+    }
+
+    fn install(&mut self, source: &Source) -> Result<(), PullError> {
+        self.record.files = match source {
+            Source::Gguf(files) => self.fetch_gguf(files)?,
+            Source::Safetensors(sources) => vec![self.import(sources)?],
+        };
+        let mut path = self.folder();
+        path.extend(self.record.files.first().map(|file| &file.name));
+        Gguf::open(&path).map_err(|cause| match cause.problem {
+            Problem::Io(error) => StoreError::at(&cause.path)(error).into(),
+            _ => PullError::Rejected {
+                name: self.record.name.clone(),
+                cause,
+            },
+        })?;
+        Ok(self.locked.install(&self.record)?)
+    }
+
+    fn fetch_gguf(&mut self, files: &[RemoteFile]) -> Result<Vec<StoredFile>, PullError> {
+        self.check_memory(total_bytes(files))?;
+        self.fetch(files, 0)?;
+        let stored = files.iter().map(|file| StoredFile {
+            name: file_name(&file.path).to_owned(),
+            bytes: file.bytes,
+            checksum: file.checksum.clone(),
+        });
+        Ok(stored.collect())
+    }
+
+    fn import(&mut self, sources: &Sources) -> Result<StoredFile, PullError> {
+        let import = Import::prepare(&self.hub, sources, self.report)?;
+        self.check_memory(import.bytes())?;
+        self.fetch(&import.weights, import.bytes())?;
+        import.convert(&self.folder(), self.report)
+    }
+
+    /// Fetches `files`, if the disk has room for them and for `more` bytes.
+    fn fetch(&mut self, files: &[RemoteFile], more: u64) -> Result<(), PullError> {
+        // Noting the download first deletes one of an older version, which frees its room.
+        let folder = self.locked.begin(&self.record)?;
+        self.check_room(&folder, total_bytes(files).saturating_add(more))?;
+        for file in files {
+            download::to_folder(&self.hub, file, &folder, self.report)?;
+        }
+        Ok(())
+    }
+
+    /// A model somewhat over the memory may still run, with a GPU's help or as a mixture of
+    /// experts, so only half as much again is refused.
+    fn check_memory(&self, model: u64) -> Result<(), PullError> {
+        match self.memory {
+            Some(memory) if model > memory.saturating_add(memory / 2) => Err(PullError::TooLarge {
+                name: self.record.name.clone(),
+                model,
+                memory,
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_room(&self, folder: &Path, bytes: u64) -> Result<(), PullError> {
+        let needed = bytes.saturating_sub(bytes_in(folder));
+        // A file system that reports no size gets the benefit of the doubt.
+        let disk = rustix::fs::statvfs(folder)
+            .ok()
+            .filter(|disk| disk.f_blocks > 0);
+        match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
+            Some(free) if free < needed => Err(PullError::NoRoom {
+                name: self.record.name.clone(),
+                needed,
+                free,
+                folder: self.locked.shelf.path.clone(),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.locked.shelf.unfinished_folder(&self.record)
+    }
+}

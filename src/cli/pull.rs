@@ -9,7 +9,7 @@ use super::settings::Settings;
 use crate::api::Bytes;
 use crate::library::{Entry, Library, ModelName, Progress, PullError, Task};
 
-const BAR: &str = "{wide_msg} {bar:24} {bytes}/{total_bytes} {bytes_per_sec:>12} {eta:>4}";
+const BAR: &str = "{msg}\n{wide_bar} {bytes:>10}/{total_bytes} {bytes_per_sec:>12} {eta:>4}";
 /// Without a terminal, a file gets one line for each of this many parts.
 const PLAIN_PARTS: u64 = 4;
 

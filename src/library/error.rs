@@ -50,9 +50,7 @@ pub enum PullError {
          computes, nor safetensors. Look for a repo of this model with a Q4_K_M or Q8_0 file."
     )]
     NoModel(String),
-    #[error(
-        "{repo} lacks {path}, a part of a split model. Pull another quant, or tell the repo's owner."
-    )]
+    #[error("{repo} lacks {path}, a part of a split model. Pull another quant, or tell its owner.")]
     MissingShard { repo: String, path: String },
     #[error(
         "{name} takes {}, and this machine has {} of memory, so it would be too slow to use. Pull \
@@ -104,8 +102,8 @@ pub enum StoreError {
     )]
     Io { path: PathBuf, cause: io::Error },
     #[error(
-        "The library {} has format {found}, from a newer Pilotlight; this one knows format {known}. \
-         Upgrade, or choose another folder with --state-dir.", root.display()
+        "The library {} has format {found}, from a newer Pilotlight; this one knows \
+         format {known}. Upgrade, or choose another folder with --state-dir.", root.display()
     )]
     NewerFormat {
         root: PathBuf,

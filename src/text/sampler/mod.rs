@@ -113,35 +113,46 @@ impl Sampler {
         tokens.into_iter().filter_map(penalise).collect()
     }
 
-    /// Applies top-p and min-p, and leaves the best first. Both cut the same order, so min-p can
-    /// go before the sort and shorten it, as long as top-p measures against the earlier total.
+    /// Applies top-p and min-p. Both cut the same order, so min-p can go first and shorten the
+    /// sort, as long as top-p measures against the earlier total.
     fn cut_tail(&self, candidates: &mut Vec<Candidate>) {
-        let Sampling { top_p, min_p, .. } = self.settings;
-        let best = candidates
-            .iter()
-            .map(|candidate| candidate.logit)
-            .fold(f32::MIN, f32::max);
+        let Sampling {
+            top_k,
+            top_p,
+            min_p,
+            ..
+        } = self.settings;
+        let best = best_logit(candidates);
         let weight = |candidate: &Candidate| f64::from((candidate.logit - best).exp());
-        let wanted =
-            (top_p < 1.0).then(|| f64::from(top_p) * candidates.iter().map(weight).sum::<f64>());
-        let least = best + min_p.ln();
+        let total = (top_p < 1.0).then(|| candidates.iter().map(weight).sum::<f64>());
+        // Tokens this light could not fill the tail that top-p cuts even if all were like them.
+        let negligible = (1.0 - top_p) * total.unwrap_or(0.0) as f32 / candidates.len() as f32;
+        let least = best + min_p.max(negligible).min(1.0).ln();
         candidates.retain(|candidate| candidate.logit >= least);
-        candidates.sort_unstable_by(best_first);
-        let enough = wanted.and_then(|wanted| reach(candidates.iter().map(weight), wanted));
-        if let Some(last) = enough {
+        // Top-k leaves an order that depends on the standard library, and a seed's tokens must not.
+        if total.is_some() || top_k > 0 {
+            candidates.sort_unstable_by(best_first);
+        }
+        let wanted = total.map(|total| total * f64::from(top_p));
+        if let Some(last) = wanted.and_then(|wanted| reach(candidates.iter().map(weight), wanted)) {
             candidates.truncate(last + 1);
         }
     }
 
     fn draw(&mut self, candidates: &[Candidate]) -> Option<u32> {
-        let best = candidates.first()?.logit;
+        let best = best_logit(candidates);
         let temperature = self.settings.temperature.max(f32::MIN_POSITIVE);
         let weights = candidates
             .iter()
             .map(|candidate| f64::from(((candidate.logit - best) / temperature).exp()));
         let target = self.random.f64() * weights.clone().sum::<f64>();
-        Some(candidates[reach(weights, target).unwrap_or(0)].token)
+        Some(candidates.get(reach(weights, target).unwrap_or(0))?.token)
     }
+}
+
+fn best_logit(candidates: &[Candidate]) -> f32 {
+    let logits = candidates.iter().map(|candidate| candidate.logit);
+    logits.fold(f32::MIN, f32::max)
 }
 
 /// The index at which the running total first reaches `target`.

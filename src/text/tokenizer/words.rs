@@ -136,7 +136,6 @@ impl PreTokenizer {
                 FAMILIES.each_ref().map(|family| family.names[0]).join(", ")
             ),
         })?;
-        let compile = |pattern: &str| Regex::new(pattern).expect("the patterns are constants");
         Ok(Self {
             family,
             word: compile(&format!(r"\A(?:{}|\s+)", family.pattern.join("|"))),
@@ -171,6 +170,17 @@ impl PreTokenizer {
             _ => word.len(),
         }
     }
+}
+
+/// Letters, marks and digits are those of Unicode 15.1, where llama.cpp's tables end. That also
+/// keeps ids from changing with an update of the `regex` crate.
+fn compile(pattern: &str) -> Regex {
+    let pinned = [r"\p{L}", r"\p{M}", r"\p{N}"]
+        .iter()
+        .fold(pattern.to_owned(), |pattern, class| {
+            pattern.replace(class, &format!(r"[{class}&&\p{{Age=15.1}}]"))
+        });
+    Regex::new(&pinned).expect("the patterns are constants")
 }
 
 #[cfg(test)]

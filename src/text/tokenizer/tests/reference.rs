@@ -11,7 +11,8 @@ fn awkward_texts() -> Vec<String> {
     let fragments = Vec::from_iter(
         " ,  ,   ,\n,\n\n,\r\n,\t,\u{a0},\u{85},\u{2003},\u{3000},\u{b},\u{1c},\0,\u{4},the,The,LIGHT,camelCase,\
          's,'S,'ll,'RE,'ſ,',\",.,!?,/,//,-,_,$,1,42,2026,1234567,½,٣,Ⅻ,é,É,e\u{301},ß,Жук,ǅ,灯,を,한글,\
-         हिन्दी,ไทย,🦙,👨‍👩‍👧,\u{fe0f},\u{e000},\u{feff},\u{10ffff},▁,°C,<,>,<s>,</s>,<|im_end|>,<|eot_id|>,[INST]"
+         हिन्दी,ไทย,🦙,👨‍👩‍👧,\u{fe0f},\u{e000},\u{feff},\u{10ffff},\u{a7cb},▁,°C,\
+         <,>,<s>,</s>,<|im_end|>,<|eot_id|>,[INST]"
             .split(','),
     );
     let mut random = fastrand::Rng::with_seed(5);

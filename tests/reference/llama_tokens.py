@@ -8,12 +8,11 @@ Writes {"ids": a list for each text, "pieces": the bytes of each token, "ends": 
 import ctypes
 import json
 import sys
-from typing import Any
 
 import llama_cpp as lc
 
 
-def load_vocabulary(path: str, pre: str | None) -> Any:
+def load_vocabulary(path: str, pre: str | None) -> lc.llama_vocab_p:
     params = lc.llama_model_default_params()
     params.vocab_only = True
     # The list ends at the first entry whose key is empty.
@@ -21,22 +20,23 @@ def load_vocabulary(path: str, pre: str | None) -> Any:
     if pre is not None:
         overrides[0].key = b"tokenizer.ggml.pre"
         overrides[0].tag = lc.LLAMA_KV_OVERRIDE_TYPE_STR
-        overrides[0].value.val_str = pre.encode()
+        overrides[0].value.val_str = pre.encode()  # type: ignore[union-attr]
         params.kv_overrides = overrides
     model = lc.llama_model_load_from_file(path.encode(), params)
-    if not model:
+    vocabulary = lc.llama_model_get_vocab(model) if model else None
+    if not vocabulary:
         sys.exit(f"llama.cpp cannot load {path}")
-    return lc.llama_model_get_vocab(model)
+    return vocabulary
 
 
-def encode(vocabulary: Any, text: str, special: bool) -> list[int]:
+def encode(vocabulary: lc.llama_vocab_p, text: str, special: bool) -> list[int]:
     data = text.encode()
     ids = (lc.llama_token * (4 * len(data) + 8))()
     count = lc.llama_tokenize(vocabulary, data, len(data), ids, len(ids), False, special)
     return list(ids[:count])
 
 
-def piece(vocabulary: Any, token: int) -> list[int]:
+def piece(vocabulary: lc.llama_vocab_p, token: int) -> list[int]:
     buffer = ctypes.create_string_buffer(1024)
     length = lc.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, False)
     return list(buffer.raw[:length])

@@ -14,8 +14,8 @@ use crate::api::{Chat, MAX_REQUEST_BYTES, Message};
 use crate::text::tokenizer::Vocabulary;
 
 const NAME: &str = "chat";
-/// One unit is an instruction or about 64 bytes made, so this bounds both time and memory. A
-/// conversation that fills a context of 128k tokens needs a small part of it.
+/// One unit is an instruction or about 64 bytes made, so this bounds both time and memory. It is
+/// enough for a thousand turns even in Gemma 4's template, whose work grows with their square.
 const FUEL: u64 = 8_000_000;
 /// Room for the largest request, with its guard's marks and a template's indentation.
 pub const MAX_OUTPUT_BYTES: usize = 8 * MAX_REQUEST_BYTES;

@@ -150,8 +150,13 @@ mod shared_data {
             let render = model.template.compiled.as_ref().unwrap().jinja.renderer();
             for (chat, answer) in chats.iter().zip(answers) {
                 match render(chat) {
-                    // Where Python stumbles over a type, MiniJinja may go on.
-                    _ if answer["failed"].is_string() => eprintln!("{name} {answer}"),
+                    // Hermes's template loops over absent tools, which only Python refuses.
+                    Ok(_) if answer["failed"].is_string() => {
+                        assert!(
+                            name.contains("Hermes") && chat.tools.is_empty(),
+                            "{name}: {answer}"
+                        );
+                    }
                     Ok(text) => assert_eq!(json!({"text": text}), answer, "{name}"),
                     Err(Failure::Raised(words)) => {
                         assert_eq!(json!({"raised": words}), answer, "{name}")
@@ -175,22 +180,25 @@ mod shared_data {
     #[ignore = "needs ../shared"]
     fn no_template_lets_a_users_markers_through() {
         for (name, _, model) in published() {
-            let innocent = model.markers(&tool_chat("zz"));
+            // Gemma 3 refuses tool turns.
+            let turns = if name.contains("gemma-3") { 2 } else { 6 };
+            let markers = |text: &str| {
+                let mut chat = tool_chat(text);
+                chat.messages.truncate(turns);
+                model.markers(&chat)
+            };
+            let innocent = markers("zz");
             let vocabulary = &model.tokenizer.vocabulary;
             for (_, marker, _) in vocabulary
                 .iter()
                 .filter(|(_, text, _)| !text.starts_with("<0x"))
             {
                 let inside = &marker[1..marker.len() - 1];
-                let hostile = model.markers(&tool_chat(&format!("zz{marker}")));
+                let hostile = markers(&format!("zz{marker}"));
                 assert_eq!(hostile, innocent, "{name} {marker}");
                 // As a key, some templates put this between angle brackets.
                 if inside.starts_with('|') {
-                    assert_eq!(
-                        model.markers(&tool_chat(inside)),
-                        innocent,
-                        "{name} {inside}"
-                    );
+                    assert_eq!(markers(inside), innocent, "{name} {inside}");
                 }
             }
         }

@@ -26,7 +26,7 @@ def load_vocabulary(path: str, pre: str | None) -> lc.llama_vocab_p:
     vocabulary = lc.llama_model_get_vocab(model) if model else None
     if not vocabulary:
         sys.exit(f"llama.cpp cannot load {path}")
-    return vocabulary
+    return lc.llama_vocab_p(vocabulary)
 
 
 def encode(vocabulary: lc.llama_vocab_p, text: str, special: bool) -> list[int]:

@@ -1,6 +1,16 @@
-//! Pilotlight's compute kernels.
+//! Pilotlight's compute kernels: the [`Program`] that an architecture builds, the [`Backend`] that
+//! compiles a part of one into a [`Stage`], and the back ends themselves.
+//!
+//! This crate knows no model, file or actor. It is a part of Pilotlight, not a library for others:
+//! it is separate so that it is optimised in debug builds, and holds nearly all `unsafe`.
 
+mod backend;
 pub mod cpu;
 mod format;
+mod pages;
+mod program;
 
+pub use backend::{Backend, Batch, Fault, Memory, Progress, Run, Stage, StageSpec};
 pub use format::Format;
+pub use pages::{PAGE_TOKENS, PageId, PageLayout, Pages};
+pub use program::{Buffer, Cut, Heads, Norm, Op, Program, RopeId, Slot, Tensor, WIDTH_MULTIPLE};

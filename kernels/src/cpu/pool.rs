@@ -1,0 +1,209 @@
+//! The compute threads.
+//!
+//! A job is a numbered list of items. Each thread starts with an equal run of them and takes them
+//! in order, so that it reads memory as one stream; one that finishes early takes from the far end
+//! of another's run, since cores differ in speed. A job ends when its items do, not when every
+//! thread has shown up, so a thread that the system has put aside holds nobody up.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::Progress;
+
+/// Long enough to bridge the daemon's turn between two steps.
+const SPIN: Duration = Duration::from_micros(500);
+
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// `Progress` is not `Sync`, so neither is the pool: one job runs at a time.
+pub struct Pool {
+    board: Arc<Board>,
+    helpers: Vec<JoinHandle<()>>,
+    progress: Progress,
+}
+
+#[derive(Default)]
+struct Board {
+    /// For each thread, the items of its run that nobody has taken: `end << 32 | start`.
+    runs: Vec<OwnLine<AtomicU64>>,
+    job: AtomicPtr<Job<'static>>,
+    unfinished: OwnLine<AtomicUsize>,
+    jobs_posted: OwnLine<AtomicU64>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+impl Pool {
+    /// The caller is one of the `threads`.
+    pub fn new(threads: usize, progress: Progress) -> std::io::Result<Self> {
+        let runs = (0..threads.max(1)).map(|_| OwnLine::default()).collect();
+        let mut pool = Self {
+            board: Arc::new(Board {
+                runs,
+                ..Board::default()
+            }),
+            helpers: Vec::new(),
+            progress,
+        };
+        for index in 1..threads {
+            let board = Arc::clone(&pool.board);
+            let builder = thread::Builder::new().name(format!("compute-{index}"));
+            pool.helpers.push(builder.spawn(move || board.help(index))?);
+        }
+        Ok(pool)
+    }
+
+    /// Calls `job` once for each of `0..items`, and returns when all calls have.
+    pub fn run(&self, items: usize, job: Job) {
+        if items <= 1 || self.helpers.is_empty() {
+            for item in 0..items {
+                job(item);
+                (self.progress)();
+            }
+            return;
+        }
+
+        let board = &*self.board;
+        let count = u64::from(u32::try_from(items).expect("a job has fewer than 2^32 items"));
+        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        board.unfinished.0.store(items, Relaxed);
+        let threads = board.runs.len() as u64;
+        for (index, run) in (0..).zip(&board.runs) {
+            run.0.store(
+                (count * (index + 1) / threads) << 32 | (count * index / threads),
+                Release,
+            );
+        }
+        board.jobs_posted.0.fetch_add(1, SeqCst);
+        for helper in &self.helpers {
+            helper.thread().unpark();
+        }
+
+        board.work(0, &self.progress);
+        while !spin_until(|| board.unfinished.0.load(Acquire) == 0) {
+            thread::yield_now();
+        }
+        if let Some(cause) = board
+            .panic
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
+            panic::resume_unwind(cause);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, SeqCst);
+        for helper in self.helpers.drain(..) {
+            helper.thread().unpark();
+            // A helper catches every panic, so this cannot fail.
+            let _ = helper.join();
+        }
+    }
+}
+
+impl Board {
+    fn help(&self, index: usize) {
+        let mut seen = 0;
+        while !self.closed.load(SeqCst) {
+            if spin_until(|| self.jobs_posted.0.load(Acquire) != seen) {
+                seen = self.jobs_posted.0.load(Acquire);
+                self.work(index, &|| ());
+            } else {
+                thread::park();
+            }
+        }
+    }
+
+    fn work(&self, own: usize, after_item: &dyn Fn()) {
+        let mut finished = 0;
+        for owner in (own..self.runs.len()).chain(0..own) {
+            while let Some(item) = self.take(owner, owner == own) {
+                // SAFETY: `run` stored the job before the item, and does not return, or post
+                // another, until this thread has counted the item as finished.
+                let job = unsafe { *self.job.load(Relaxed) };
+                // Unwinding out of `run` would free the job under the other threads.
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+                    job(item);
+                    after_item();
+                }));
+                if let Err(cause) = outcome {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
+                }
+                finished += 1;
+            }
+        }
+        if finished > 0 {
+            self.unfinished.0.fetch_sub(finished, Release);
+        }
+    }
+
+    fn take(&self, owner: usize, from_front: bool) -> Option<usize> {
+        let split = |run: u64| (run as u32 as usize, (run >> 32) as usize);
+        let shorten = |run: u64| {
+            let (start, end) = split(run);
+            (start < end).then(|| if from_front { run + 1 } else { run - (1 << 32) })
+        };
+        let (start, end) = split(
+            self.runs[owner]
+                .0
+                .fetch_update(Acquire, Relaxed, shorten)
+                .ok()?,
+        );
+        Some(if from_front { start } else { end - 1 })
+    }
+}
+
+/// Whether `ready` came true within [`SPIN`]. It yields as it goes, since with as many threads as
+/// cores the daemon has no core but one of these.
+fn spin_until(ready: impl Fn() -> bool) -> bool {
+    let mut began = None;
+    loop {
+        for _ in 0..256 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if began.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            return false;
+        }
+        thread::yield_now();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_item_of_every_job_runs_once() {
+        let pool = Pool::new(3, Box::new(|| ())).unwrap();
+        for items in (0..40).cycle().take(2000) {
+            let runs: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
+            pool.run(items, &|item| _ = runs[item].fetch_add(1, Relaxed));
+            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn a_panic_on_any_thread_reaches_the_caller() {
+        let pool = Pool::new(3, Box::new(|| ())).unwrap();
+        for bad in 0..6 {
+            let job = AssertUnwindSafe(|| pool.run(6, &|item| assert_ne!(item, bad)));
+            assert!(panic::catch_unwind(job).is_err());
+        }
+    }
+}

@@ -1,0 +1,322 @@
+//! Runs a part of a program, operation by operation.
+
+use std::collections::HashMap;
+use std::mem;
+use std::rc::Rc;
+
+use super::append::{Projections, State, Turns, append};
+use super::attention::attend;
+use super::disjoint::Disjoint;
+use super::elementwise::{Gain, all_finite};
+use super::input::{Input, Source};
+use super::pool::Pool;
+use super::product::{Matrix, Product, multiply};
+use super::simd::Simd;
+use super::unpack::dequantize;
+use crate::{Batch, Buffer, Fault, Memory, Norm, Op, Slot, Stage, StageSpec, Tensor};
+
+/// The bytes of weights that a thread pages in at a time.
+const PAGING_CHUNK: usize = 4 << 20;
+
+pub struct CpuStage<S> {
+    simd: S,
+    pool: Rc<Pool>,
+    spec: StageSpec,
+    memory: Memory,
+    /// Each norm, by the file and offset of its gains.
+    gains: HashMap<(usize, usize), Gain>,
+    scratch: Scratch,
+}
+
+struct Scratch {
+    /// Each as long as the tokens that are still being computed need.
+    buffers: Vec<Vec<f32>>,
+    input: Input,
+    turns: Vec<Turns>,
+}
+
+impl<S: Simd> CpuStage<S> {
+    pub fn new(simd: S, pool: Rc<Pool>, spec: StageSpec, memory: Memory) -> Result<Self, Fault> {
+        let program = &spec.program;
+        let ops = program.ops_between(&spec.cuts);
+        let tensors: Vec<_> = ops.iter().flat_map(Op::tensors).collect();
+        if !tensors.iter().all(|tensor| memory.holds(tensor)) {
+            return Err(Fault::Invalid(
+                "a weight file that has shrunk since it was opened".into(),
+            ));
+        }
+        page_in(&pool, tensors.iter().map(|tensor| memory.bytes(tensor)));
+
+        let mut gains = HashMap::new();
+        for op in ops {
+            if let Op::Project { norm, .. } | Op::Gate { norm, .. } | Op::Logits { norm, .. } = op {
+                let mut values = vec![0.0; norm.gain.columns];
+                dequantize(norm.gain.format, memory.bytes(&norm.gain), &mut values);
+                gains.insert(
+                    (norm.gain.file, norm.gain.offset),
+                    Gain {
+                        values,
+                        epsilon: norm.epsilon,
+                    },
+                );
+            }
+        }
+        let widest = program.buffers.iter().copied().max().unwrap_or(0);
+        let scratch = Scratch {
+            buffers: program
+                .buffers
+                .iter()
+                .map(|width| Vec::with_capacity(width * spec.max_tokens))
+                .collect(),
+            input: Input::with_capacity(widest * spec.max_tokens),
+            turns: program.ropes.iter().map(|_| Turns::default()).collect(),
+        };
+        Ok(Self {
+            simd,
+            pool,
+            spec,
+            memory,
+            gains,
+            scratch,
+        })
+    }
+}
+
+/// Touches every page of the weights, so that a loaded model answers at full speed.
+fn page_in<'a>(pool: &Pool, tensors: impl Iterator<Item = &'a [u8]>) {
+    let chunks: Vec<_> = tensors
+        .flat_map(|bytes| bytes.chunks(PAGING_CHUNK))
+        .collect();
+    pool.run(chunks.len(), &|chunk| {
+        std::hint::black_box(
+            chunks[chunk]
+                .iter()
+                .step_by(4096)
+                .fold(0, |all, byte| all ^ byte),
+        );
+    });
+}
+
+impl<S: Simd> Stage for CpuStage<S> {
+    fn run(&mut self, batch: &Batch, input: &[f32], output: &mut [f32]) -> Result<(), Fault> {
+        let (spec, scratch) = (&self.spec, &mut self.scratch);
+        let (program, tokens) = (&*spec.program, batch.tokens());
+        batch.check(spec, &self.memory.pages)?;
+        if input.len() != tokens * program.crossing_width(spec.cuts.start)
+            || output.len() != program.output_values(spec.cuts.end, tokens, batch.outputs())
+        {
+            return Err(Fault::Invalid(
+                "an input or output of the wrong length".into(),
+            ));
+        }
+
+        for (buffer, width) in scratch.buffers.iter_mut().zip(&program.buffers) {
+            buffer.resize(tokens * width, 0.0);
+        }
+        for (turns, speeds) in scratch.turns.iter_mut().zip(&program.ropes) {
+            turns.fill(speeds, batch);
+        }
+        let mut rest = input;
+        for buffer in &program.cuts[spec.cuts.start].crossing {
+            let values = &mut scratch.buffers[buffer.0];
+            let (part, later) = rest.split_at(values.len());
+            values.copy_from_slice(part);
+            rest = later;
+        }
+
+        let step = Step {
+            simd: self.simd,
+            pool: &self.pool,
+            spec,
+            memory: &self.memory,
+            gains: &self.gains,
+            batch,
+        };
+        for op in program.ops_between(&spec.cuts) {
+            step.apply(op, scratch, output)?;
+        }
+
+        let mut filled = 0;
+        for buffer in &program.cuts[spec.cuts.end].crossing {
+            let values = &scratch.buffers[buffer.0];
+            output[filled..][..values.len()].copy_from_slice(values);
+            filled += values.len();
+        }
+        if all_finite(output) {
+            Ok(())
+        } else {
+            Err(Fault::NotFinite)
+        }
+    }
+}
+
+/// All that operations read but do not change.
+struct Step<'a, S> {
+    simd: S,
+    pool: &'a Pool,
+    spec: &'a StageSpec,
+    memory: &'a Memory,
+    gains: &'a HashMap<(usize, usize), Gain>,
+    batch: &'a Batch,
+}
+
+impl<S: Simd> Step<'_, S> {
+    fn apply(&self, op: &Op, scratch: &mut Scratch, output: &mut [f32]) -> Result<(), Fault> {
+        let Self { simd, pool, .. } = *self;
+        match op {
+            Op::Embed { table, to } => self.embed(table, &mut scratch.buffers[to.0]),
+            Op::Project { from, norm, to } => {
+                let matrices: Vec<_> = to.iter().map(|(matrix, _)| *matrix).collect();
+                self.pack(scratch, *from, Some(norm), &matrices);
+                let mut buffers: Vec<_> =
+                    scratch.buffers.iter_mut().map(Vec::as_mut_slice).collect();
+                let products = to.iter().map(|(matrix, to)| {
+                    (
+                        Product::Store(self.matrix(matrix)),
+                        mem::take(&mut buffers[to.0]),
+                    )
+                });
+                multiply(simd, pool, &scratch.input, products.collect());
+            }
+            Op::Append {
+                queries,
+                keys,
+                values,
+                rope,
+                slot,
+            } => {
+                let [queries, keys, values] =
+                    distinct(&mut scratch.buffers, [queries, keys, values])?;
+                append(
+                    pool,
+                    self.state(*slot),
+                    &scratch.turns[rope.0],
+                    Projections {
+                        queries,
+                        keys,
+                        values,
+                    },
+                );
+            }
+            Op::Attend {
+                queries,
+                slot,
+                scale,
+                to,
+            } => {
+                let [queries, to] = distinct(&mut scratch.buffers, [queries, to])?;
+                attend(simd, pool, self.state(*slot), *scale, queries, to);
+            }
+            Op::ProjectAdd { from, matrix, to } => {
+                self.pack(scratch, *from, None, &[*matrix]);
+                let product = Product::Add(self.matrix(matrix));
+                multiply(
+                    simd,
+                    pool,
+                    &scratch.input,
+                    vec![(product, &mut scratch.buffers[to.0])],
+                );
+            }
+            Op::Gate {
+                from,
+                norm,
+                gate,
+                up,
+                to,
+            } => {
+                self.pack(scratch, *from, Some(norm), &[*gate, *up]);
+                let product = Product::Gated {
+                    gate: self.matrix(gate),
+                    up: self.matrix(up),
+                };
+                multiply(
+                    simd,
+                    pool,
+                    &scratch.input,
+                    vec![(product, &mut scratch.buffers[to.0])],
+                );
+            }
+            Op::KeepOutputs { buffers } => self.keep_outputs(buffers, scratch)?,
+            Op::Logits { from, norm, matrix } => {
+                self.pack(scratch, *from, Some(norm), &[*matrix]);
+                multiply(
+                    simd,
+                    pool,
+                    &scratch.input,
+                    vec![(Product::Store(self.matrix(matrix)), output)],
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn embed(&self, table: &Tensor, to: &mut [f32]) {
+        let tokens: Vec<_> = self.batch.runs.iter().flat_map(|run| &run.tokens).collect();
+        let (rows, to) = (self.memory.bytes(table), Disjoint::new(to));
+        self.pool.run(tokens.len(), &|index| {
+            let row = &rows[*tokens[index] as usize * table.row_bytes()..][..table.row_bytes()];
+            // SAFETY: each item has its own token's row.
+            let to = unsafe { to.part(index * table.columns..(index + 1) * table.columns) };
+            dequantize(table.format, row, to);
+        });
+    }
+
+    fn keep_outputs(&self, kept: &[Buffer], scratch: &mut Scratch) -> Result<(), Fault> {
+        let widths = &self.spec.program.buffers;
+        for buffer in kept {
+            let (values, width) = (&mut scratch.buffers[buffer.0], widths[buffer.0]);
+            // This is the last sight of the dropped tokens, whose state is about to be committed.
+            if !all_finite(values) {
+                return Err(Fault::NotFinite);
+            }
+            let (mut end, mut filled) = (0, 0);
+            for run in &self.batch.runs {
+                end += run.tokens.len();
+                values.copy_within((end - run.outputs) * width..end * width, filled * width);
+                filled += run.outputs;
+            }
+        }
+        for (values, width) in scratch.buffers.iter_mut().zip(widths) {
+            values.truncate(self.batch.outputs() * width);
+        }
+        Ok(())
+    }
+
+    fn pack(&self, scratch: &mut Scratch, from: Buffer, norm: Option<&Norm>, matrices: &[Tensor]) {
+        let norm = norm.map(|norm| &self.gains[&(norm.gain.file, norm.gain.offset)]);
+        scratch.input.pack(
+            self.simd,
+            self.pool,
+            Source {
+                values: &scratch.buffers[from.0],
+                norm,
+                matrices,
+            },
+        );
+    }
+
+    fn matrix(&self, tensor: &Tensor) -> Matrix<'_> {
+        Matrix {
+            format: tensor.format,
+            rows: tensor.rows,
+            bytes: self.memory.bytes(tensor),
+        }
+    }
+
+    fn state(&self, slot: Slot) -> State<'_> {
+        State {
+            batch: self.batch,
+            pages: &self.memory.pages,
+            slot,
+            heads: self.spec.program.slots[slot.0],
+        }
+    }
+}
+
+fn distinct<'a, const N: usize>(
+    buffers: &'a mut [Vec<f32>],
+    wanted: [&Buffer; N],
+) -> Result<[&'a mut Vec<f32>; N], Fault> {
+    let found = buffers.get_disjoint_mut(wanted.map(|buffer| buffer.0));
+    found.map_err(|_| Fault::Invalid("an operation whose buffers overlap".into()))
+}

@@ -130,7 +130,6 @@ impl Header {
             shape: entry.shape.clone(),
             file,
             offset,
-            bytes,
         })
     }
 }

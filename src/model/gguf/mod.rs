@@ -22,6 +22,9 @@ pub use metadata::{Metadata, Value};
 pub use tensor_type::formats;
 pub use write::{NewTensor, Writer};
 
+/// They all go to a worker in one message.
+const MAX_SHARDS: u64 = 250;
+
 /// An open model: its keys, and where each tensor lies.
 pub struct Gguf {
     pub metadata: Metadata,
@@ -41,7 +44,6 @@ pub struct TensorInfo {
     pub file: usize,
     /// From the start of the file.
     pub offset: u64,
-    pub bytes: u64,
 }
 
 impl Gguf {
@@ -130,6 +132,12 @@ fn shard_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, Problem
     let count = metadata.whole("split.count")?.unwrap_or(1);
     if count <= 1 {
         return Ok(vec![path.to_owned()]);
+    }
+    if count > MAX_SHARDS {
+        return Err(Problem::Unsupported {
+            what: format!("{count} parts, more than {MAX_SHARDS}"),
+            remedy: "Merge them with llama-gguf-split.".into(),
+        });
     }
     match path
         .file_name()

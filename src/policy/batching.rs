@@ -1,0 +1,144 @@
+//! How one step is shared among requests.
+
+use crate::api::Priority;
+use crate::config::Limits;
+
+/// By this size a step runs at the full speed of the multiplier, and a larger one would only make
+/// a newcomer wait longer.
+pub const MAX_STEP_TOKENS: usize = 128;
+/// Rows of logits in a step.
+pub const MAX_STEP_OUTPUTS: usize = Limits::MAX_RUNNING;
+/// Prompt tokens in a step that is shared, since everyone in it waits for them.
+const SHARED_SLICE: usize = MAX_STEP_TOKENS - Limits::MAX_RUNNING;
+
+/// What a request could use.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub priority: Priority,
+    /// Tokens that are known and not yet computed.
+    pub tokens: usize,
+    /// It needs logits for every token, not only for the last.
+    pub scoring: bool,
+    /// Steps that it has lost since its last commit.
+    pub losses: u32,
+}
+
+/// The tokens that each request gets. `demands` are ordered by priority, then by age.
+///
+/// Every answer under way gets its next token. Among prompts, those that can finish in this step go
+/// first, so that a short request never waits behind a long one; but the first in line always gets a
+/// quarter, so that it never starves. Long prompts go one after another, which lets each reuse the
+/// prefix of the one before.
+pub fn share(demands: &[Demand]) -> Vec<usize> {
+    let mut shares: Vec<_> = demands
+        .iter()
+        .map(|demand| usize::from(demand.tokens == 1))
+        .collect();
+    let mut prompts: Vec<_> = (0..demands.len())
+        .filter(|index| demands[*index].tokens > 1)
+        .collect();
+    let Some(&first) = prompts.first() else {
+        return shares;
+    };
+
+    let slice = if demands.len() == 1 {
+        MAX_STEP_TOKENS
+    } else {
+        SHARED_SLICE
+    };
+    // Smaller steps after a loss commit sooner, so that repeated faults cannot stop all progress.
+    let losses = demands
+        .iter()
+        .map(|demand| demand.losses)
+        .max()
+        .unwrap_or(0);
+    let mut tokens_left = slice >> losses.min(3);
+    // Each request has one output of its own; scoring shares what is left.
+    let mut outputs_left = MAX_STEP_OUTPUTS - demands.len();
+
+    prompts.sort_by_key(|index| (demands[*index].priority, demands[*index].tokens.min(slice)));
+    let turns = [(first, tokens_left / 4)]
+        .into_iter()
+        .chain(prompts.into_iter().map(|index| (index, usize::MAX)));
+    for (index, most) in turns {
+        let mut grant = (demands[index].tokens - shares[index])
+            .min(tokens_left)
+            .min(most);
+        if demands[index].scoring {
+            let own = usize::from(shares[index] == 0);
+            grant = grant.min(outputs_left + own);
+            outputs_left -= grant.saturating_sub(own);
+        }
+        shares[index] += grant;
+        tokens_left -= grant;
+    }
+    shares
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn demands(tokens: &[usize]) -> Vec<Demand> {
+        let demand = |tokens: &usize| Demand {
+            priority: Priority::Normal,
+            tokens: *tokens,
+            scoring: false,
+            losses: 0,
+        };
+        tokens.iter().map(demand).collect()
+    }
+
+    #[test]
+    fn a_lone_prompt_takes_the_whole_step() {
+        assert_eq!(share(&demands(&[4000])), [MAX_STEP_TOKENS]);
+    }
+
+    #[test]
+    fn answers_and_short_prompts_do_not_wait_behind_long_ones() {
+        assert_eq!(share(&demands(&[4000, 3000, 1, 40])), [24, 0, 1, 40]);
+    }
+
+    #[test]
+    fn short_prompts_do_not_starve_a_long_one() {
+        assert_eq!(share(&demands(&[4000, 30, 30, 30])), [16, 30, 18, 0]);
+    }
+
+    #[test]
+    fn an_urgent_prompt_goes_before_shorter_ones() {
+        let mut demands = demands(&[4000, 10]);
+        demands[0].priority = Priority::High;
+        assert_eq!(share(&demands), [SHARED_SLICE, 0]);
+    }
+
+    #[test]
+    fn no_mix_exceeds_a_step_or_leaves_out_the_first_in_line() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let lengths: Vec<_> = (0..random.usize(1..=Limits::MAX_RUNNING))
+                .map(|_| [1, 2, 20, 500][random.usize(..4)])
+                .collect();
+            let mut demands = demands(&lengths);
+            for demand in &mut demands {
+                (demand.scoring, demand.losses) = (random.bool(), random.u32(..40) / 36);
+            }
+            let shares = share(&demands);
+            let outputs = demands.iter().zip(&shares).map(|(demand, share)| {
+                if demand.scoring {
+                    *share
+                } else {
+                    usize::from(*share == demand.tokens)
+                }
+            });
+            assert!(outputs.sum::<usize>() <= MAX_STEP_OUTPUTS);
+            assert!(shares.iter().sum::<usize>() <= MAX_STEP_TOKENS);
+            assert!(
+                shares[0] > 0
+                    && shares
+                        .iter()
+                        .zip(lengths)
+                        .all(|(share, length)| *share <= length)
+            );
+        }
+    }
+}

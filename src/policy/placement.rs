@@ -1,0 +1,148 @@
+//! Where a model runs, with how long a context, and whether it fits at all.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use pilotlight_kernels::{Op, PAGE_TOKENS, Program};
+
+use super::{MAX_STEP_OUTPUTS, MAX_STEP_TOKENS};
+use crate::api::{Bytes, Count, DeviceId};
+use crate::state::longest_sequence;
+
+const DEFAULT_CONTEXT: usize = 16_384;
+
+/// The stages that a step passes through, in order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub stages: Vec<(DeviceId, Range<usize>)>,
+}
+
+impl Plan {
+    /// Gives each device a run of the program's cuts, of equal length as near as may be.
+    pub fn spread(program: &Program, devices: &[DeviceId]) -> Self {
+        let boundary = |index: usize| index * program.whole().end / devices.len();
+        let stages = devices
+            .iter()
+            .enumerate()
+            .map(|(index, device)| (*device, boundary(index)..boundary(index + 1)));
+        Self {
+            stages: stages.filter(|(_, cuts)| !cuts.is_empty()).collect(),
+        }
+    }
+}
+
+/// The memory that a program takes, in bytes.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub weights: u64,
+    /// Buffers for the largest step.
+    pub scratch: u64,
+    pub page: usize,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Shortage {
+    #[error("needs {} of memory, and {} is available. Use a smaller model or quantization, or free some memory.", Bytes(*needed), Bytes(*available))]
+    Memory { needed: u64, available: u64 },
+    #[error("needs at least {} for attention state, and the cap is {}. Raise cache.memory.", Bytes(*needed), Bytes(*cap))]
+    Cache { needed: u64, cap: u64 },
+}
+
+/// The longest that a prompt and its answer may be.
+#[derive(Debug, PartialEq)]
+pub struct Context {
+    pub tokens: usize,
+    pub notes: Vec<String>,
+}
+
+impl Sizes {
+    pub fn of(program: &Program) -> Self {
+        let tensors = program.ops.iter().flat_map(Op::tensors);
+        let distinct: HashSet<_> = tensors
+            .map(|tensor| (tensor.file, tensor.range()))
+            .collect();
+        let values = program.buffers.iter().sum::<usize>() * MAX_STEP_TOKENS
+            + program.vocabulary * MAX_STEP_OUTPUTS;
+        Self {
+            weights: distinct.iter().map(|(_, range)| range.len() as u64).sum(),
+            scratch: (values * size_of::<f32>()) as u64,
+            page: program.page_layout().page_bytes(),
+        }
+    }
+
+    /// Weights that do not fit would be read from disk for every token.
+    pub fn fit(&self, available: u64) -> Result<(), Shortage> {
+        let needed = self.weights + self.scratch + 2 * self.page as u64;
+        if needed <= available {
+            Ok(())
+        } else {
+            Err(Shortage::Memory { needed, available })
+        }
+    }
+
+    /// Never more than fits under `cap`, so that the first request in line can always finish.
+    pub fn context(
+        &self,
+        asked: Option<usize>,
+        trained: usize,
+        cap: u64,
+    ) -> Result<Context, Shortage> {
+        let wanted = asked.unwrap_or(trained.min(DEFAULT_CONTEXT));
+        let tokens = wanted.min(longest_sequence(cap, self.page));
+        if tokens < wanted.min(PAGE_TOKENS) {
+            return Err(Shortage::Cache {
+                needed: 2 * self.page as u64,
+                cap,
+            });
+        }
+        let mut notes = Vec::new();
+        if tokens < wanted {
+            notes.push(format!(
+                "The context is {} tokens, not {}, since attention state is capped at {}. Raise cache.memory for more.",
+                Count(tokens), Count(wanted), Bytes(cap)
+            ));
+        }
+        if tokens > trained {
+            notes.push(format!(
+                "The context of {} tokens is longer than the {} that the model was trained for; answers past that may be poor.",
+                Count(tokens), Count(trained)
+            ));
+        }
+        Ok(Context { tokens, notes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+    const LLAMA_8B: Sizes = Sizes {
+        weights: 5 * GIB,
+        scratch: GIB / 16,
+        page: 4 << 20,
+    };
+
+    #[test]
+    fn a_real_shortage_is_refused_with_both_figures() {
+        assert_eq!(LLAMA_8B.fit(6 * GIB), Ok(()));
+        let refusal = LLAMA_8B.fit(3 * GIB).unwrap_err().to_string();
+        assert!(
+            refusal.contains("5.1 GiB") && refusal.contains("3.0 GiB"),
+            "{refusal}"
+        );
+    }
+
+    #[test]
+    fn the_context_is_lowered_only_with_a_note() {
+        let context = |asked, trained, cap| {
+            let context = LLAMA_8B.context(asked, trained, cap).unwrap();
+            (context.tokens, context.notes.len())
+        };
+        assert_eq!(context(None, 131_072, 4 * GIB), (16_384, 0));
+        assert_eq!(context(None, 4096, 4 * GIB), (4096, 0));
+        assert_eq!(context(None, 131_072, GIB), (8160, 1));
+        assert_eq!(context(Some(8192), 4096, 4 * GIB), (8192, 1));
+        assert!(LLAMA_8B.context(None, 4096, 4 << 20).is_err());
+    }
+}

@@ -1,0 +1,286 @@
+//! The scheduler's decisions: which requests run in each step, and what becomes of them when a
+//! worker is lost. It takes [`Notice`]s and returns [`Action`]s.
+
+mod messages;
+mod outcome;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use messages::{Action, Job, Notice, Report, StageId, Ticket, Update};
+use step::Step;
+
+use super::Plan;
+use crate::api::{DeviceId, Error};
+use crate::state::{Generation, ModelId, Sequence, Store};
+
+pub struct Schedule {
+    max_running: usize,
+    store: Store,
+    models: BTreeMap<ModelId, Placed>,
+    devices: BTreeMap<DeviceId, Presence>,
+    /// In the order in which they are served.
+    requests: BTreeMap<Ticket, Entry>,
+    /// The one step under way.
+    step: Option<Step>,
+    steps_started: u64,
+    /// Requests that were just sent logits, and whose tokens the next step should wait for.
+    expected: BTreeSet<Ticket>,
+    actions: Vec<Action>,
+}
+
+enum Presence {
+    Ready(Generation),
+    Restarting,
+    Unavailable(Error),
+}
+
+struct Placed {
+    plan: Plan,
+    /// For each stage.
+    loads: Vec<Load>,
+    /// Load it although no request waits for it.
+    wanted: bool,
+    /// It has been wholly loaded at least once.
+    proven: bool,
+    /// Unload it when no step uses it.
+    closed: bool,
+}
+
+impl Placed {
+    fn is_loaded(&self) -> bool {
+        self.loads.iter().all(|load| *load == Load::Done)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    Absent,
+    Asked,
+    Done,
+}
+
+struct Entry {
+    job: Job,
+    sequence: Sequence,
+    /// Its task has logits, and has not yet answered.
+    sampling: bool,
+    /// Its task has gone; it stays only until the step that it is in ends.
+    left: bool,
+    /// The most tokens that it has ever had state for.
+    reached: usize,
+    last_step: u64,
+    /// Workers lost under it since its last commit.
+    losses: u32,
+    /// It is suspected of causing faults at this position, and runs alone and uncached until past it.
+    trial: Option<usize>,
+    report: Report,
+}
+
+impl Schedule {
+    pub fn new(store: Store, max_running: usize) -> Self {
+        Self {
+            max_running,
+            store,
+            models: BTreeMap::new(),
+            devices: BTreeMap::new(),
+            requests: BTreeMap::new(),
+            step: None,
+            steps_started: 0,
+            expected: BTreeSet::new(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// How many requests are running, and how many wait behind them.
+    pub fn load(&self) -> (usize, usize) {
+        let present = self.requests.values().filter(|entry| !entry.left).count();
+        (
+            present.min(self.max_running),
+            present.saturating_sub(self.max_running),
+        )
+    }
+
+    pub fn report(&self, ticket: Ticket) -> Option<Report> {
+        self.requests.get(&ticket).map(|entry| entry.report.clone())
+    }
+
+    /// Whether a model could compute now, or could as soon as it were asked to.
+    pub fn has_loaded(&self, model: ModelId) -> bool {
+        self.models.get(&model).is_some_and(|placed| placed.proven)
+    }
+
+    /// The actions must be carried out in order.
+    pub fn handle(&mut self, notice: Notice) -> Vec<Action> {
+        match notice {
+            Notice::Open {
+                model,
+                plan,
+                page_bytes,
+            } => {
+                self.store.open(model, page_bytes);
+                let loads = vec![Load::Absent; plan.stages.len()];
+                self.models.insert(
+                    model,
+                    Placed {
+                        plan,
+                        loads,
+                        wanted: true,
+                        proven: false,
+                        closed: false,
+                    },
+                );
+            }
+            Notice::Close(model) => {
+                self.models
+                    .entry(model)
+                    .and_modify(|placed| placed.closed = true);
+            }
+            Notice::Submit(ticket, job) => self.submit(ticket, job),
+            Notice::Resume(ticket, token) => {
+                self.expected.remove(&ticket);
+                if let Some(entry) = self.requests.get_mut(&ticket) {
+                    entry.job.tokens.extend(token);
+                    entry.sampling = false;
+                }
+            }
+            Notice::Leave(ticket) => self.leave(ticket),
+            Notice::GraceOver { after_step } if after_step == self.steps_started => {
+                self.expected.clear()
+            }
+            Notice::GraceOver { .. } => {}
+            Notice::Ready(device, generation) => {
+                drop(self.devices.insert(device, Presence::Ready(generation)))
+            }
+            Notice::Lost {
+                device,
+                reason,
+                unavailable,
+            } => self.lost(device, &reason, unavailable),
+            Notice::Reaped(generation) => self.store.reaped(generation),
+            Notice::Loaded(generation, stage, outcome) if self.is_current(generation) => {
+                self.loaded(stage, outcome)
+            }
+            Notice::Stepped(generation, outcome) if self.is_current(generation) => {
+                self.stepped(outcome)
+            }
+            Notice::Loaded(..) | Notice::Stepped(..) => {}
+        }
+        self.tidy_models();
+        if self.step.is_none() && self.expected.is_empty() {
+            self.start_step();
+        }
+        // Freed pages go first, since the step just started may reuse them.
+        let freed = self
+            .store
+            .take_freed()
+            .into_iter()
+            .map(|(model, page)| Action::Free(model, page));
+        freed.chain(self.actions.drain(..)).collect()
+    }
+
+    fn submit(&mut self, ticket: Ticket, job: Job) {
+        let entry = Entry {
+            sequence: Sequence::new(job.model),
+            job,
+            sampling: false,
+            left: false,
+            reached: 0,
+            last_step: 0,
+            losses: 0,
+            trial: None,
+            report: Report::default(),
+        };
+        self.requests.insert(ticket, entry);
+    }
+
+    fn leave(&mut self, ticket: Ticket) {
+        self.expected.remove(&ticket);
+        if self.step.as_ref().is_some_and(|step| step.carries(ticket)) {
+            self.entry(ticket).left = true;
+        } else if let Some(mut entry) = self.requests.remove(&ticket) {
+            self.store.release(&mut entry.sequence);
+        }
+    }
+
+    fn fail(&mut self, ticket: Ticket, error: Error) {
+        self.actions
+            .push(Action::Tell(ticket, Update::Failed(error)));
+        self.leave(ticket);
+    }
+
+    /// Loads the stages that are needed, unloads those of closed models, and fails the requests that
+    /// have no device to wait for. After a restart, models that nobody uses wait until someone does.
+    fn tidy_models(&mut self) {
+        for model in self.models.keys().copied().collect::<Vec<_>>() {
+            let users = self.users_of(model);
+            let Some(placed) = self.models.get_mut(&model) else {
+                continue;
+            };
+            if placed.closed && users.is_empty() {
+                self.models.remove(&model);
+                self.store.close(model);
+                self.actions.push(Action::Unload(model));
+                continue;
+            }
+            let mut refusal = None;
+            for (index, ((device, _), load)) in
+                placed.plan.stages.iter().zip(&mut placed.loads).enumerate()
+            {
+                match self.devices.get(device) {
+                    Some(Presence::Ready(_))
+                        if *load == Load::Absent && (placed.wanted || !users.is_empty()) =>
+                    {
+                        *load = Load::Asked;
+                        self.actions
+                            .push(Action::Load(*device, StageId { model, index }));
+                    }
+                    Some(Presence::Unavailable(error)) => refusal = Some(error.clone()),
+                    _ => {}
+                }
+            }
+            if let Some(error) = refusal {
+                self.fail_users(model, &error);
+            }
+        }
+    }
+
+    fn fail_users(&mut self, model: ModelId, error: &Error) {
+        for ticket in self.users_of(model) {
+            if !self.entry(ticket).left {
+                self.fail(ticket, error.clone());
+            }
+        }
+    }
+
+    fn users_of(&self, model: ModelId) -> Vec<Ticket> {
+        self.requests
+            .iter()
+            .filter(|(_, entry)| entry.job.model == model)
+            .map(|(ticket, _)| *ticket)
+            .collect()
+    }
+
+    fn is_current(&self, generation: Generation) -> bool {
+        self.devices
+            .values()
+            .any(|presence| matches!(presence, Presence::Ready(current) if *current == generation))
+    }
+
+    fn entry(&mut self, ticket: Ticket) -> &mut Entry {
+        entry_of(&mut self.requests, ticket)
+    }
+}
+
+/// For callers that use the store at the same time.
+fn entry_of(requests: &mut BTreeMap<Ticket, Entry>, ticket: Ticket) -> &mut Entry {
+    requests
+        .get_mut(&ticket)
+        .expect("a request stays while a step or a decision refers to it")
+}

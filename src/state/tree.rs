@@ -1,0 +1,179 @@
+//! The prefix tree of one model. Each node is a page, and the path to it is the tokens before it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use pilotlight_kernels::PageId;
+
+use super::Generation;
+
+#[derive(Default)]
+pub(super) struct Tree {
+    nodes: HashMap<PageId, Node>,
+    /// By parent; `None` has the pages that start a sequence. No list is empty.
+    children: HashMap<Option<PageId>, Vec<PageId>>,
+    /// The leaves that nobody holds, by last use.
+    evictable: BTreeSet<(u64, PageId)>,
+    /// Pages that a worker which is not yet reaped could still write. They may or may not be nodes.
+    set_aside: BTreeMap<PageId, Generation>,
+    /// Pages to use again, and those that have never been used.
+    spare: Vec<PageId>,
+    untouched: std::ops::Range<u32>,
+    freed: Vec<PageId>,
+}
+
+struct Node {
+    parent: Option<PageId>,
+    /// The committed tokens. Only a full page has children with any.
+    tokens: Vec<u32>,
+    holders: usize,
+    /// A step that has not yet committed writes here.
+    claimed: bool,
+    last_use: u64,
+}
+
+impl Tree {
+    pub fn new(addressable_pages: u32) -> Self {
+        Self {
+            untouched: 0..addressable_pages,
+            ..Self::default()
+        }
+    }
+
+    pub fn pages(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// The child that starts with the most of `tokens`, and with how many.
+    pub fn best_child(&self, parent: Option<PageId>, tokens: &[u32]) -> Option<(PageId, usize)> {
+        let matched = |page: &PageId| {
+            self.nodes[page]
+                .tokens
+                .iter()
+                .zip(tokens)
+                .take_while(|(a, b)| a == b)
+                .count()
+        };
+        let children = self.children.get(&parent)?.iter();
+        children
+            .map(|page| (*page, matched(page)))
+            .max_by_key(|(_, matched)| *matched)
+    }
+
+    /// Adds an empty page, held and claimed by the caller.
+    pub fn grow(&mut self, parent: Option<PageId>) -> Option<PageId> {
+        let page = self
+            .spare
+            .pop()
+            .or_else(|| self.untouched.next().map(PageId))?;
+        self.nodes.insert(
+            page,
+            Node {
+                parent,
+                tokens: Vec::new(),
+                holders: 1,
+                claimed: true,
+                last_use: 0,
+            },
+        );
+        self.children.entry(parent).or_default().push(page);
+        Some(page)
+    }
+
+    /// Asks to append to a page after its first `filled` tokens.
+    pub fn claim(&mut self, page: PageId, filled: usize) -> bool {
+        let set_aside = self.set_aside.contains_key(&page);
+        let node = self.node(page);
+        let granted = !set_aside && !node.claimed && node.tokens.len() == filled;
+        node.claimed |= granted;
+        granted
+    }
+
+    /// Ends a claim by committing the page's tokens.
+    pub fn fill(&mut self, page: PageId, tokens: &[u32]) {
+        let node = self.node(page);
+        node.tokens = tokens.to_vec();
+        node.claimed = false;
+    }
+
+    /// Ends a claim with nothing committed.
+    pub fn unclaim(&mut self, page: PageId, writer: Option<Generation>) {
+        self.node(page).claimed = false;
+        self.set_aside.extend(writer.map(|writer| (page, writer)));
+    }
+
+    pub fn hold(&mut self, page: PageId) {
+        let node = self.node(page);
+        node.holders += 1;
+        let entry = (node.last_use, page);
+        self.evictable.remove(&entry);
+    }
+
+    pub fn let_go(&mut self, page: PageId, now: u64) {
+        let node = self.node(page);
+        node.holders -= 1;
+        node.last_use = now;
+        if node.tokens.is_empty() {
+            self.remove(page);
+        } else {
+            self.offer(page);
+        }
+    }
+
+    /// The last use of the page that would be evicted next.
+    pub fn stalest(&self) -> Option<u64> {
+        self.evictable.first().map(|(last_use, _)| *last_use)
+    }
+
+    pub fn evict_stalest(&mut self) {
+        if let Some((_, page)) = self.evictable.pop_first() {
+            self.remove(page);
+        }
+    }
+
+    pub fn reaped(&mut self, writer: Generation) {
+        let safe: Vec<_> = self
+            .set_aside
+            .extract_if(.., |_, holder| *holder == writer)
+            .collect();
+        for (page, _) in safe {
+            self.free_if_unused(page);
+        }
+    }
+
+    pub fn take_freed(&mut self) -> Vec<PageId> {
+        std::mem::take(&mut self.freed)
+    }
+
+    fn offer(&mut self, page: PageId) {
+        let node = &self.nodes[&page];
+        if node.holders == 0 && !self.children.contains_key(&Some(page)) {
+            self.evictable.insert((node.last_use, page));
+        }
+    }
+
+    fn remove(&mut self, page: PageId) {
+        let parent = self.nodes.remove(&page).and_then(|node| node.parent);
+        let siblings = self.children.entry(parent).or_default();
+        siblings.retain(|sibling| *sibling != page);
+        if siblings.is_empty() {
+            self.children.remove(&parent);
+        }
+        if let Some(parent) = parent {
+            self.offer(parent);
+        }
+        self.free_if_unused(page);
+    }
+
+    fn free_if_unused(&mut self, page: PageId) {
+        if !self.nodes.contains_key(&page) && !self.set_aside.contains_key(&page) {
+            self.spare.push(page);
+            self.freed.push(page);
+        }
+    }
+
+    fn node(&mut self, page: PageId) -> &mut Node {
+        self.nodes
+            .get_mut(&page)
+            .expect("a page that is held is in the tree")
+    }
+}

@@ -36,6 +36,8 @@ pub enum Event {
         notes: Vec<String>,
     },
     Scores(Scores),
+    /// Answers a cancel that came from another client than the request did.
+    Cancelled,
 }
 
 impl Event {

@@ -1,18 +1,19 @@
 //! The vocabulary that everything shares: requests, events, errors and the status.
 
 mod chat;
+mod envelope;
 mod error;
 mod event;
 mod fields;
+mod parse;
 mod request;
 mod status;
 mod wording;
 
 pub use chat::{Chat, Message, Role};
+pub use envelope::{Envelope, MAX_REQUEST_BYTES, RequestId};
 pub use error::{Code, Error};
 pub use event::{Done, Event, Finish, Reply, Scores, Timing, Usage};
-pub use request::{
-    Envelope, Generate, Input, MAX_REQUEST_BYTES, Priority, Request, RequestId, Sampling,
-};
+pub use request::{Generate, Input, Priority, Purpose, Request, Sampling, Work};
 pub use status::{DeviceId, DeviceState, DeviceStatus, ModelStatus, StageStatus, State, Status};
 pub use wording::{Bytes, Count, did_you_mean, excerpt};

@@ -42,6 +42,7 @@ pub enum DeviceState {
     Starting,
     Ready,
     Restarting,
+    Unavailable,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,17 +1,25 @@
 //! The command line: one file a command.
 
+mod ask;
+mod bench;
+mod client;
 mod list;
 mod pull;
 mod rm;
+mod serve;
 mod settings;
+mod status;
 mod tokenize;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::worker;
+
 /// What a command returns. The error is printed as it is, so it must read as a sentence.
-type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// A language-model service for home servers
 #[derive(Parser)]
@@ -23,18 +31,35 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the daemon
+    Serve(serve::Args),
+    /// Answer a prompt
+    Ask(ask::Args),
+    /// Show what runs where, and what is wrong
+    Status(status::Args),
     /// Download a model from Hugging Face into the library
     Pull(pull::Args),
     /// Show the models in the library
     List(list::Args),
     /// Delete a model, or an unfinished download, from the library
     Rm(rm::Args),
+    /// Measure prompt and generation speed through the daemon
+    Bench(bench::Args),
     /// Turn standard input into a JSON list of token ids
     Tokenize(tokenize::Args),
+    #[command(name = worker::protocol::COMMAND, hide = true)]
+    Worker,
 }
 
 pub fn run() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Ask(args) => ask::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Worker => {
+            worker::run().map_err(|error| format!("The worker ends: {error}.").into())
+        }
         Command::Pull(args) => pull::run(args),
         Command::List(args) => list::run(args),
         Command::Rm(args) => rm::run(args),
@@ -42,6 +67,14 @@ pub fn run() -> ExitCode {
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` may leave once it has seen enough.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE

@@ -93,7 +93,21 @@ impl Config {
     }
 }
 
-/// Reads a small text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark.
+/// Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    Some(text?.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a small text file.
 pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     let read = || {
         let mut bytes = Vec::new();
@@ -104,25 +118,7 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
         {
             return Err(io::Error::other("it is larger than the limit of 1 MiB"));
         }
-        let utf16 = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16(
-                &bytes
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .copied()
-                    .map(unit)
-                    .collect::<Vec<_>>(),
-            )
-            .ok()
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        let text = text.ok_or_else(|| io::Error::other("it is not saved as UTF-8"))?;
-        Ok(text.trim_start_matches('\u{feff}').to_owned())
+        decode_text(bytes).ok_or_else(|| io::Error::other("it is not saved as UTF-8"))
     };
     read().map_err(|cause| ConfigError::Unreadable {
         path: path.to_owned(),

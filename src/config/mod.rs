@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use pilotlight_kernels::cpu::KernelSet;
 use serde::{Deserialize, Serialize};
 
-pub use load::{ConfigError, Override, read_text};
+pub use load::{ConfigError, Override, decode_text, read_text};
 pub use values::{Broker, Devices, Node, ReplyFilter, Size, Words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

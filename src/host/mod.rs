@@ -6,6 +6,7 @@
 mod cgroup;
 mod cores;
 mod cpu_name;
+pub mod log;
 mod memory;
 mod mounts;
 mod process;

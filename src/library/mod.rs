@@ -22,8 +22,8 @@ use serde::Serialize;
 use crate::api::{self, Code, did_you_mean};
 pub use error::PullError;
 use index::{Record, select};
-pub use name::ModelName;
 use name::NameError;
+pub use name::{ModelName, names_a_file};
 pub use progress::{Progress, Task};
 use store::{Shelf, Store, bytes_in};
 

@@ -145,6 +145,13 @@ fn file_variant(path: String) -> Result<Variant, &'static str> {
     }
 }
 
+/// Whether a model that is given on the command line or in the config is a file, not a name.
+pub fn names_a_file(given: &str) -> bool {
+    let looks_like_one =
+        given.starts_with(['/', '.']) || is_gguf(given) && given.parse::<ModelName>().is_err();
+    looks_like_one || std::path::Path::new(given).is_file()
+}
+
 pub(super) fn is_gguf(path: &str) -> bool {
     path.to_ascii_lowercase().ends_with(".gguf")
 }

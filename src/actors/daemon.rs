@@ -1,0 +1,65 @@
+//! The whole tree of actors, from its start to its stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::{Actor, ActorCell, SpawnErr};
+
+use super::engine_supervisor::{EngineSupervisor, Wiring};
+use super::front_end::{FrontEnd, FrontEndActor};
+use super::supervisor::{Child, Supervisor};
+use super::{Engine, address::Address};
+use crate::config::Config;
+use crate::host::Memory;
+
+/// How long front ends have to tell their clients that the daemon is stopping.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub struct Daemon {
+    root: ActorCell,
+    engine: Engine,
+}
+
+impl Daemon {
+    /// `template` is the text that replaces the default model's chat template.
+    pub async fn start(
+        config: Config,
+        template: Option<String>,
+        front_ends: Vec<FrontEnd>,
+    ) -> Result<Self, SpawnErr> {
+        let wiring = Wiring {
+            cache_cap: config
+                .cache
+                .memory
+                .map_or_else(|| Memory::read().total / 4, |size| size.0),
+            config: Arc::new(config),
+            template: template.map(Arc::from),
+            loader: Address::new(),
+            scheduler: Address::new(),
+        };
+        let engine = Engine::new(&wiring);
+        let front_ends = front_ends.into_iter().map(|front_end| {
+            Child::new(front_end.name, FrontEndActor, (front_end, engine.clone()))
+        });
+        let children = vec![
+            Child::new("engine", EngineSupervisor, wiring),
+            Child::new("front-end supervisor", Supervisor, front_ends.collect()),
+        ];
+        let (root, _) = Actor::spawn(None, Supervisor, children).await?;
+        Ok(Self {
+            root: root.get_cell(),
+            engine,
+        })
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Ends every request with an error, and kills the workers without waiting for them.
+    pub async fn stop(self) {
+        // A client that does not read its error is not waited for.
+        let _ = tokio::time::timeout(FAREWELL, self.engine.stop()).await;
+        let _ = self.root.kill_and_wait(Some(FAREWELL)).await;
+    }
+}

@@ -1,0 +1,138 @@
+//! From the name in a request to a file.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::api::{Code, Error};
+use crate::config::Config;
+use crate::library::{Library, ModelName, names_a_file};
+use crate::model::Problem;
+use crate::model::gguf::parse_shard_name;
+
+/// A model's file, as it is at this moment.
+#[derive(Clone, PartialEq)]
+pub struct Source {
+    pub name: String,
+    pub path: PathBuf,
+    /// It is the model that the config names.
+    pub configured: bool,
+    /// Its inode, length and time of change.
+    stamp: (u64, u64, i64, i64),
+}
+
+#[derive(Clone)]
+pub struct Finder {
+    library: Library,
+    configured: Option<String>,
+}
+
+impl Finder {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            library: Library::new(&config.state_dir()),
+            configured: config.model.clone(),
+        }
+    }
+
+    /// Only the config can name a file. A request's name is looked up, and never used as a path.
+    pub fn find(&self, name: Option<&str>) -> Result<Source, Error> {
+        let configured = self.is_configured(name);
+        let (name, path) = match (
+            self.configured_file(),
+            self.configured.as_deref().filter(|_| configured).or(name),
+        ) {
+            (Some(file), _) if configured => (stem(file), file.to_owned()),
+            (_, Some(name)) => self
+                .library
+                .find(name)
+                .map(|entry| (entry.name, entry.path))?,
+            (_, None) => self.only_model()?,
+        };
+        let file = path
+            .metadata()
+            .map_err(|error| Problem::from(error).in_file(&path))?;
+        let is_default = |default: &str| {
+            self.library
+                .find(default)
+                .is_ok_and(|entry| entry.name == name)
+        };
+        Ok(Source {
+            configured: configured || self.configured.as_deref().is_some_and(is_default),
+            stamp: (file.ino(), file.len(), file.mtime(), file.mtime_nsec()),
+            name,
+            path,
+        })
+    }
+
+    /// Whether a request with this name means the model that the config names.
+    pub fn is_configured(&self, name: Option<&str>) -> bool {
+        let Some(configured) = &self.configured else {
+            return false;
+        };
+        let configured = self
+            .configured_file()
+            .map_or_else(|| configured.clone(), stem);
+        name.is_none_or(|name| {
+            name.strip_suffix(":latest")
+                .unwrap_or(name)
+                .eq_ignore_ascii_case(&configured)
+        })
+    }
+
+    /// The configured model, if it is one that can be pulled.
+    pub fn pullable(&self) -> Option<ModelName> {
+        self.configured
+            .as_ref()
+            .filter(|name| !names_a_file(name))?
+            .parse()
+            .ok()
+    }
+
+    pub fn pull(&self, name: &ModelName) -> Result<(), Error> {
+        let pulled = self.library.pull(name, &mut |_| ());
+        pulled
+            .map(drop)
+            .map_err(|error| Error::new(Code::ModelNotFound, error))
+    }
+
+    fn configured_file(&self) -> Option<&Path> {
+        self.configured
+            .as_deref()
+            .filter(|name| names_a_file(name))
+            .map(Path::new)
+    }
+
+    fn only_model(&self) -> Result<(String, PathBuf), Error> {
+        let mut entries = self.library.list()?;
+        let advice = match entries.len() {
+            1 => {
+                return Ok(entries
+                    .pop()
+                    .map(|entry| (entry.name, entry.path))
+                    .unwrap_or_default());
+            }
+            0 => "The library is empty: try `pilotlight pull HuggingFaceTB/SmolLM2-135M-Instruct`."
+                .into(),
+            _ => format!(
+                "Name one of {}.",
+                entries
+                    .iter()
+                    .map(|entry| &*entry.name)
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ),
+        };
+        Err(Error::new(
+            Code::ModelNotFound,
+            format!("The request names no model, and the config has no default. {advice}"),
+        ))
+    }
+}
+
+fn stem(file: &Path) -> String {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let whole = || name.strip_suffix(".gguf").unwrap_or(&name);
+    parse_shard_name(&name)
+        .map_or_else(whole, |(stem, ..)| stem)
+        .to_owned()
+}

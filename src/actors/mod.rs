@@ -1,0 +1,29 @@
+//! The daemon's actors: thin shells that do the I/O for the decisions in `policy`.
+//!
+//! ```text
+//! root supervisor
+//! ├── engine supervisor
+//! │   ├── loader
+//! │   ├── scheduler
+//! │   └── a device actor for each device ─── its worker process
+//! └── front-end supervisor
+//!     └── an actor for each front end
+//! ```
+//!
+//! Each request has a task of its own beside them. Front ends see only [`Engine`].
+
+mod address;
+mod daemon;
+mod device;
+mod engine;
+mod engine_supervisor;
+mod front_end;
+mod loader;
+mod request;
+mod scheduler;
+mod shared_file;
+mod supervisor;
+
+pub use daemon::Daemon;
+pub use engine::{Client, Engine, Events};
+pub use front_end::FrontEnd;

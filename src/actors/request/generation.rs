@@ -1,0 +1,158 @@
+//! An answer, token by token.
+
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+
+use super::seat::Seat;
+use crate::api::{Count, Done, Error, Event, Finish, Generate, Timing, Usage};
+use crate::policy::Report;
+use crate::text::{Answer, Prompt, Sampler};
+
+/// All that the `done` event is made from. It is valid at every await, since a cancel may come at
+/// any of them.
+pub struct Generation {
+    arrival: Instant,
+    seat: Option<Seat>,
+    answer: Answer,
+    /// In a stream: text that the client had no room for yet.
+    unsent: Option<String>,
+    finish: Finish,
+    usage: Usage,
+    /// When the first and the latest token were sampled.
+    times: Option<(Instant, Instant)>,
+    notes: Vec<String>,
+}
+
+impl Generation {
+    pub fn new(arrival: Instant) -> Self {
+        Self {
+            arrival,
+            seat: None,
+            answer: Answer::new(Vec::new(), false),
+            unsent: None,
+            finish: Finish::Cancelled,
+            usage: Usage::default(),
+            times: None,
+            notes: Vec::new(),
+        }
+    }
+
+    pub async fn run(
+        &mut self,
+        seat: Seat,
+        prompt: Prompt,
+        from_chat: bool,
+        settings: &Generate,
+        events: &mpsc::Sender<Event>,
+    ) -> Result<(), Error> {
+        let model = std::sync::Arc::clone(&seat.model);
+        let (tokenizer, context) = (&model.tokenizer, model.weights.context.tokens);
+        let mut stops = settings.stop.clone();
+        if from_chat && !settings.ignore_eos {
+            stops.extend_from_slice(model.template.stops());
+        }
+        let banned = if settings.ignore_eos {
+            tokenizer.end_tokens()
+        } else {
+            &[]
+        };
+        let mut sampler = Sampler::new(&settings.sampling, &prompt.tokens, banned);
+        self.answer = Answer::new(stops, from_chat && tokenizer.prefixes_space());
+        self.unsent = settings.stream.then(String::new);
+        self.usage.prompt = prompt.tokens.len();
+        self.notes = prompt.notes;
+        let room = context - self.usage.prompt;
+        let limit = settings.max_tokens.unwrap_or(room).min(room);
+        let seat = self.seat.insert(seat);
+
+        self.finish = loop {
+            let logits = seat.logits().await?;
+            if limit == 0 {
+                break Finish::Length;
+            }
+            let token = sampler.sample(&logits[..tokenizer.vocabulary_size()]);
+            let now = Instant::now();
+            self.times.get_or_insert((now, now)).1 = now;
+            self.usage.completion += 1;
+            if tokenizer.end_tokens().contains(&token) {
+                break Finish::Stop;
+            }
+
+            let text = self.answer.push(tokenizer.piece(token));
+            self.unsent
+                .iter_mut()
+                .for_each(|unsent| unsent.push_str(&text));
+            if self.answer.stopped() {
+                break Finish::Stop;
+            } else if self.usage.completion == limit {
+                break Finish::Length;
+            }
+            seat.resume(Some(token));
+            if let Some(unsent) = self.unsent.as_mut().filter(|unsent| !unsent.is_empty())
+                && let Ok(place) = events.try_reserve()
+            {
+                place.send(Event::Delta {
+                    text: std::mem::take(unsent),
+                });
+            }
+        };
+
+        if self.finish == Finish::Length && settings.max_tokens != Some(limit) {
+            self.notes.push(format!(
+                "The answer was cut off where it filled the context of {} tokens.",
+                Count(context)
+            ));
+            self.notes.extend_from_slice(&model.weights.context.notes);
+        }
+        Ok(())
+    }
+
+    /// The last delta, if there is text left to stream, and `done`.
+    pub async fn finish(mut self) -> Vec<Event> {
+        let report = match self.seat.take() {
+            Some(seat) => seat.finish().await,
+            None => Report::default(),
+        };
+        let held_back = self.answer.finish();
+        let unsent = self
+            .unsent
+            .take()
+            .map(|unsent| unsent + &held_back)
+            .filter(|text| !text.is_empty());
+        let done = Done {
+            text: self.answer.text().to_owned(),
+            finish: self.finish,
+            usage: Usage {
+                cached: report.cached,
+                ..self.usage
+            },
+            timing: self.timing(),
+            devices: report.devices.into_iter().collect(),
+            recoveries: report.recoveries,
+            degraded: report.degraded,
+            notes: self.notes,
+        };
+        unsent
+            .map(|text| Event::Delta { text })
+            .into_iter()
+            .chain([Event::Done(done)])
+            .collect()
+    }
+
+    fn timing(&self) -> Timing {
+        let Some((first, latest)) = self.times else {
+            return Timing::default();
+        };
+        let hundredths = |value: f64| (value * 100.0).round() / 100.0;
+        let rate = (self.usage.completion - 1) as f64 / (latest - first).as_secs_f64();
+        Timing {
+            first_token_ms: hundredths((first - self.arrival).as_secs_f64() * 1000.0),
+            tokens_per_second: if rate.is_finite() {
+                hundredths(rate)
+            } else {
+                0.0
+            },
+        }
+    }
+}

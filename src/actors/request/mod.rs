@@ -1,0 +1,226 @@
+//! The task that sees one request through. It owns the request's sampler and text, so a lost worker
+//! takes neither with it, and a panic here fails this request only.
+
+mod generation;
+mod seat;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+
+use super::engine::{Admission, Engine};
+use super::loader::{self, Model};
+use crate::api::{Code, Count, Error, Event, Input, Priority, Purpose, Scores, Work};
+use crate::policy::{Job, Ticket};
+use crate::text::{self, Prompt};
+use generation::Generation;
+use seat::Seat;
+
+pub struct Task {
+    engine: Engine,
+    admission: Admission,
+    events: mpsc::Sender<Event>,
+    arrival: Instant,
+}
+
+impl Task {
+    pub fn new(engine: Engine, admission: Admission, events: mpsc::Sender<Event>) -> Self {
+        Self {
+            engine,
+            admission,
+            events,
+            arrival: Instant::now(),
+        }
+    }
+
+    pub async fn run(self, work: Work) {
+        let timeout = work.timeout;
+        let expired = async {
+            let Some(timeout) = timeout else {
+                return std::future::pending().await;
+            };
+            tokio::time::sleep(timeout).await;
+            let message = format!(
+                "The answer was not finished within its timeout of {} s. Allow more time, or ask for less.",
+                timeout.as_secs_f32()
+            );
+            Error::new(Code::Timeout, message)
+        };
+        let mut generation = Generation::new(self.arrival);
+        let outcome = tokio::select! {
+            outcome = self.work(work, &mut generation) => outcome.map(Some),
+            () = self.admission.cancel.notified() => Ok(None),
+            error = expired => Err(error),
+            () = self.engine.stopping() => Err(Error::interrupted()),
+            () = self.events.closed() => return,
+        };
+        let last = match outcome {
+            Ok(Some(Answered::With(event))) => vec![event],
+            Ok(Some(Answered::InGeneration) | None) => generation.finish().await,
+            Err(error) => {
+                drop(generation);
+                vec![Event::Error(error)]
+            }
+        };
+
+        // All that a slow client holds from here on is its own text.
+        drop(self.admission);
+        for event in last {
+            let _ = self.events.send(event).await;
+        }
+    }
+
+    async fn work(&self, work: Work, generation: &mut Generation) -> Result<Answered, Error> {
+        let model = self
+            .engine
+            .loader()
+            .ask(|reply| loader::Message::Get(work.model, reply))
+            .await??;
+        let from_chat = matches!(work.input, Input::Chat(_));
+        let reader = Arc::clone(&model);
+        let prompt = off_task(move || read_input(&reader, work.input)).await??;
+
+        match work.purpose {
+            Purpose::Render => Ok(Answered::With(Event::Rendered {
+                text: prompt.text,
+                tokens: prompt.tokens,
+                notes: prompt.notes,
+            })),
+            Purpose::Score => Ok(Answered::With(Event::Scores(
+                self.score(model, work.priority, prompt.tokens).await?,
+            ))),
+            Purpose::Generate(settings) => {
+                check_length(&model, prompt.tokens.len(), 1)?;
+                let seat = self.sit(model, work.priority, prompt.tokens.clone(), false);
+                generation
+                    .run(seat, prompt, from_chat, &settings, &self.events)
+                    .await?;
+                Ok(Answered::InGeneration)
+            }
+        }
+    }
+
+    async fn score(
+        &self,
+        model: Arc<Model>,
+        priority: Priority,
+        tokens: Vec<u32>,
+    ) -> Result<Scores, Error> {
+        check_length(&model, tokens.len(), 0)?;
+        let mut scores = Scores::default();
+        if tokens.len() == 1 {
+            return Ok(scores);
+        }
+        let vocabulary = model.weights.program.vocabulary;
+        let mut seat = self.sit(model, priority, tokens[..tokens.len() - 1].to_vec(), true);
+        while scores.best.len() + 1 < tokens.len() {
+            let logits = seat.logits().await?;
+            let following = tokens[scores.best.len() + 1..][..logits.len() / vocabulary].to_vec();
+            let rows = move || {
+                logits
+                    .chunks(vocabulary)
+                    .zip(following)
+                    .map(|(row, token)| text::score(row, token))
+                    .collect::<Vec<_>>()
+            };
+            for (logprob, best) in off_task(rows).await? {
+                scores.logprobs.push(logprob);
+                scores.best.push(best);
+            }
+            seat.resume(None);
+        }
+        scores.devices = seat.finish().await.devices.into_iter().collect();
+        Ok(scores)
+    }
+
+    fn sit(&self, model: Arc<Model>, priority: Priority, tokens: Vec<u32>, scoring: bool) -> Seat {
+        let job = Job {
+            model: model.weights.id,
+            tokens,
+            scoring,
+        };
+        Seat::take(
+            self.engine.scheduler().clone(),
+            Ticket {
+                priority,
+                number: self.admission.number,
+            },
+            model,
+            job,
+        )
+    }
+}
+
+enum Answered {
+    With(Event),
+    /// It is kept outside the work, so that a cancel can still say what there was.
+    InGeneration,
+}
+
+fn read_input(model: &Model, input: Input) -> Result<Prompt, Error> {
+    let tokenizer = &model.tokenizer;
+    match input {
+        Input::Chat(chat) => {
+            let mut prompt = model.template.render(&chat, tokenizer)?;
+            prompt.notes.extend_from_slice(model.template.notes());
+            Ok(prompt)
+        }
+        Input::Text(text) => Ok(Prompt {
+            tokens: tokenizer.encode_raw(&text),
+            text,
+            notes: Vec::new(),
+        }),
+        Input::Tokens(tokens) => {
+            let vocabulary = model.weights.program.vocabulary;
+            if let Some(token) = tokens.iter().find(|token| **token as usize >= vocabulary) {
+                let (name, last) = (&model.weights.name, vocabulary - 1);
+                return Err(Error::bad_request(format!(
+                    "There is no token {token} in {name}. Use ids from 0 to {last}."
+                )));
+            }
+            let bytes: Vec<u8> = tokens
+                .iter()
+                .flat_map(|token| tokenizer.piece(*token))
+                .copied()
+                .collect();
+            Ok(Prompt {
+                text: String::from_utf8_lossy(&bytes).into_owned(),
+                tokens,
+                notes: Vec::new(),
+            })
+        }
+    }
+}
+
+/// `room` is the tokens that must fit after the prompt.
+fn check_length(model: &Model, length: usize, room: usize) -> Result<(), Error> {
+    let context = &model.weights.context;
+    if length == 0 {
+        return Err(Error::bad_request(
+            "The prompt has no tokens. Send some text or ids.",
+        ));
+    }
+    if length + room > context.tokens {
+        let message = format!(
+            "The prompt has {} tokens; the context of {} holds {}, answer included. Shorten the prompt, or raise the context setting.",
+            Count(length),
+            model.weights.name,
+            Count(context.tokens)
+        );
+        return Err(Error::new(
+            Code::ContextOverflow,
+            [&[message], &context.notes[..]].concat().join(" "),
+        ));
+    }
+    Ok(())
+}
+
+/// Runs blocking work where it holds up no actor. A panic in it is an error for the caller alone.
+pub async fn off_task<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| Error::interrupted())
+}

@@ -1,0 +1,220 @@
+//! One line or message, as it arrives: plain text or JSON, well formed or not.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::fields::{Fields, wrong};
+use super::parse::read_request;
+use super::{Bytes, Code, Error, Request};
+
+/// The longest request, on any front end.
+pub const MAX_REQUEST_BYTES: usize = 4 << 20;
+const MAX_ID_BYTES: usize = 256;
+
+/// The client's own name for a request, a string or a number, echoed on each event.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RequestId(Value);
+
+/// A line or message as a front end needs it: how to reply, even if the request is wrong.
+#[derive(Debug)]
+pub struct Envelope {
+    pub id: Option<RequestId>,
+    /// The MQTT topic to reply on.
+    pub reply_to: Option<String>,
+    /// It was plain text, not JSON.
+    pub plain: bool,
+    pub request: Result<Request, Error>,
+}
+
+impl Envelope {
+    /// Reads one request. Text that does not start with `{` is a prompt. Blank input is nothing.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        // Measured before trimming, since a front end may have cut an oversized request short.
+        let oversized = bytes.len() > MAX_REQUEST_BYTES;
+        let bytes = bytes
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(bytes)
+            .trim_ascii();
+        if bytes.is_empty() && !oversized {
+            return None;
+        }
+        let plain = !bytes.starts_with(b"{");
+        let mut envelope = Self {
+            id: None,
+            reply_to: None,
+            plain,
+            request: Ok(Request::Status),
+        };
+        envelope.request = envelope.read(bytes, oversized);
+        Some(envelope)
+    }
+
+    fn read(&mut self, bytes: &[u8], oversized: bool) -> Result<Request, Error> {
+        if oversized {
+            self.read_address_of_cut_json(bytes);
+            let limit = Bytes(MAX_REQUEST_BYTES as u64);
+            let message =
+                format!("The request is longer than the limit of {limit}. Send less text.");
+            return Err(Error::new(Code::TooLarge, message));
+        }
+        let text = str::from_utf8(bytes).map_err(|error| {
+            Error::bad_request(format!(
+                "The request is not UTF-8 text: byte {} is wrong. Save or send it as UTF-8.",
+                error.valid_up_to() + 1
+            ))
+        })?;
+        let mut fields = Fields::new(if self.plain {
+            Map::from_iter([("prompt".to_owned(), text.into())])
+        } else {
+            serde_json::from_str(text).map_err(|error| {
+                self.read_address_of_cut_json(bytes);
+                not_json(text, &error)
+            })?
+        });
+        self.read_address(&mut fields)?;
+        let request = read_request(&mut fields)?;
+        if request == Request::Cancel && self.id.is_none() {
+            return Err(Error::bad_request(
+                "A cancel needs the \"id\" of the request to end.",
+            ));
+        }
+        fields.finish()?;
+        Ok(request)
+    }
+
+    fn read_address(&mut self, fields: &mut Fields) -> Result<(), Error> {
+        let reply_to = fields.word("reply_to");
+        self.reply_to = reply_to.clone().unwrap_or_default();
+        self.id = match fields.take("id") {
+            None => None,
+            Some(id @ Value::Number(_)) => Some(RequestId(id)),
+            Some(Value::String(id)) if id.len() <= MAX_ID_BYTES => Some(RequestId(id.into())),
+            Some(other) => {
+                return Err(wrong(
+                    "id",
+                    &other,
+                    &format!("a number, or text of up to {MAX_ID_BYTES} bytes"),
+                ));
+            }
+        };
+        reply_to.map(drop)
+    }
+
+    /// Finds `id` and `reply_to` in the readable start of broken JSON, so that the error reaches
+    /// the client that waits for it.
+    fn read_address_of_cut_json(&mut self, bytes: &[u8]) {
+        struct Address<'a>(&'a mut Map<String, Value>);
+
+        impl<'de> serde::de::Visitor<'de> for Address<'_> {
+            type Value = ();
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: serde::de::MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+                while let Some(key) = map.next_key::<String>()? {
+                    if key == "id" || key == "reply_to" {
+                        self.0.insert(key, map.next_value()?);
+                    } else {
+                        map.next_value::<serde::de::IgnoredAny>()?;
+                    }
+                }
+                Ok(())
+            }
+        }
+
+        let mut found = Map::new();
+        let mut json = serde_json::Deserializer::from_slice(bytes);
+        // Both are expected to fail; the caller has the better error.
+        let _ = serde::Deserializer::deserialize_map(&mut json, Address(&mut found));
+        let _ = self.read_address(&mut Fields::new(found));
+    }
+}
+
+fn not_json(text: &str, error: &serde_json::Error) -> Error {
+    let remedy = if text[1..].trim_start().starts_with('\'') {
+        "It looks like a Python dictionary: in a Home Assistant template, add | to_json."
+    } else if error.is_eof() {
+        "It ends too soon: send the whole object, and on the socket keep it on one line."
+    } else {
+        "Send one JSON object, or plain text that does not start with a brace."
+    };
+    Error::bad_request(format!(
+        "The request starts with a brace but is not JSON: {error}. {remedy}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Request {
+        Envelope::parse(text.as_bytes()).unwrap().request.unwrap()
+    }
+
+    fn refusal(text: &str) -> String {
+        Envelope::parse(text.as_bytes())
+            .unwrap()
+            .request
+            .unwrap_err()
+            .message
+    }
+
+    #[test]
+    fn templated_values_read_as_clean_ones() {
+        let clean =
+            r#"{"prompt":"hi","max_tokens":50,"temperature":0.5,"stream":true,"stop":["x"]}"#;
+        let typed = "\u{feff} {\"prompt\":\"hi\",\"max_tokens\":\" 50.0\",\"temperature\":\"0.5\",\
+                     \"stream\":\"True\",\"stop\":\"x\",\"seed\":\"\",\"model\":null,\"tools\":[]}\r\n";
+        assert_eq!(read(typed), read(clean));
+    }
+
+    #[test]
+    fn plain_text_is_a_prompt_and_blank_text_is_nothing() {
+        assert_eq!(read("hello\r\n"), read(r#"{"prompt":"hello"}"#));
+        assert!(Envelope::parse(b" \r\n").is_none());
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (request, cause) in [
+            ("{'prompt': 'hi'}", "| to_json"),
+            (r#"{"prompt":"hi""#, "one line"),
+            (
+                r#"{"prompt":"hi","max_token":5}"#,
+                "Did you mean \"max_tokens\"",
+            ),
+            (r#"{"prompt":"hi","top_p":7}"#, "from 0 to 1"),
+            (r#"{"prompt":"hi","temperature":"NaN"}"#, "\"temperature\""),
+            (r#"{"prompt":"hi","raw":"hi"}"#, "exactly one"),
+            (r#"{"prompt":"hi","session":"s"}"#, "\"session\""),
+            (r#"{"raw":[1,-2]}"#, "-2"),
+            (r#"{"op":"stats"}"#, "Did you mean \"status\""),
+            (r#"{"op":"cancel"}"#, "\"id\""),
+            (r#"{"messages":[{"role":"robot"}]}"#, "\"robot\""),
+            (
+                r#"{"messages":[{"role":"user","content":[{"type":"image_url"}]}]}"#,
+                "image_url",
+            ),
+        ] {
+            assert!(
+                refusal(request).contains(cause),
+                "{request}: {}",
+                refusal(request)
+            );
+        }
+    }
+
+    #[test]
+    fn an_oversized_request_keeps_its_address() {
+        let text = format!(
+            r#"{{"id":7,"reply_to":"t","prompt":"{}"}}"#,
+            "a".repeat(MAX_REQUEST_BYTES)
+        );
+        let envelope = Envelope::parse(text.as_bytes()).unwrap();
+        assert_eq!(envelope.id, Some(RequestId(7.into())));
+        assert_eq!(envelope.reply_to.as_deref(), Some("t"));
+        assert_eq!(envelope.request.unwrap_err().code, Code::TooLarge);
+    }
+}

@@ -1,0 +1,183 @@
+//! From the fields of a JSON object to a [`Request`].
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::fields::{Fields, wrong};
+use super::{
+    Chat, Code, Error, Generate, Input, Message, Priority, Purpose, Request, Role, Sampling, Work,
+    did_you_mean, excerpt,
+};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TIMEOUT_SECONDS: f32 = 604_800.0;
+
+pub(super) fn read_request(fields: &mut Fields) -> Result<Request, Error> {
+    let purpose = match fields.word("op")?.map(|op| op.to_lowercase()).as_deref() {
+        None => Purpose::Generate(read_generate(fields)?),
+        Some("render") => Purpose::Render,
+        Some("score") => Purpose::Score,
+        Some("status") => return Ok(Request::Status),
+        Some("cancel") => return Ok(Request::Cancel),
+        Some(other) => {
+            let ops = ["status", "cancel", "render", "score"];
+            return Err(Error::bad_request(format!(
+                "There is no op \"{}\".{} Use one of {}, or leave it out to ask a question.",
+                excerpt(other),
+                did_you_mean(other, ops),
+                ops.join(", ")
+            )));
+        }
+    };
+    let mut input = read_input(fields)?;
+    if let (Purpose::Render, Input::Chat(chat)) = (&purpose, &mut input) {
+        chat.tools = fields.list("tools")?.unwrap_or_default();
+    }
+    refuse_unsupported(fields)?;
+    Ok(Request::Work(Box::new(Work {
+        model: fields.word("model")?,
+        input,
+        purpose,
+        priority: match fields
+            .word("priority")?
+            .map(|word| word.to_lowercase())
+            .as_deref()
+        {
+            Some("high") => Priority::High,
+            None | Some("normal") => Priority::Normal,
+            Some("low") => Priority::Low,
+            Some(other) => return Err(wrong("priority", &other.into(), "high, normal or low")),
+        },
+        timeout: fields
+            .number("timeout", 0.001..=MAX_TIMEOUT_SECONDS)?
+            .map(Duration::from_secs_f32),
+    })))
+}
+
+fn read_generate(fields: &mut Fields) -> Result<Generate, Error> {
+    const ANY_COUNT: std::ops::RangeInclusive<i128> = -1..=u32::MAX as i128;
+    let defaults = Sampling::default();
+    // As in llama.cpp, -1 means no limit, or a random seed.
+    let count = |n: i128| usize::try_from(n).ok();
+    Ok(Generate {
+        stream: fields.flag("stream")?,
+        max_tokens: fields.whole("max_tokens", ANY_COUNT)?.and_then(count),
+        sampling: Sampling {
+            temperature: fields
+                .number("temperature", 0.0..=100.0)?
+                .unwrap_or(defaults.temperature),
+            top_k: fields
+                .whole("top_k", ANY_COUNT)?
+                .map_or(defaults.top_k, |k| count(k).unwrap_or(0)),
+            top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p),
+            min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(defaults.min_p),
+            repeat_penalty: fields
+                .number("repeat_penalty", 0.01..=100.0)?
+                .unwrap_or(defaults.repeat_penalty),
+            seed: fields
+                .whole("seed", -1..=u64::MAX.into())?
+                .and_then(|n| n.try_into().ok()),
+        },
+        stop: read_stops(fields)?,
+        ignore_eos: fields.flag("ignore_eos")?,
+    })
+}
+
+fn refuse_unsupported(fields: &mut Fields) -> Result<(), Error> {
+    let asked = |value: Value| value != Value::Array(Vec::new()) && value != "";
+    let named = ["schema", "choices", "tools", "session"]
+        .into_iter()
+        .find(|name| fields.take(name).is_some_and(asked));
+    match named.or(fields.flag("think")?.then_some("think")) {
+        None => Ok(()),
+        Some(name) => Err(Error::bad_request(format!(
+            "This version of Pilotlight cannot honour \"{name}\". Leave it out."
+        ))),
+    }
+}
+
+fn read_input(fields: &mut Fields) -> Result<Input, Error> {
+    let system = fields.text("system")?.filter(|text| !text.is_empty());
+    let turns = match (
+        fields.text("prompt")?,
+        fields.list("messages")?,
+        fields.take("raw"),
+    ) {
+        (Some(prompt), None, None) if prompt.trim().is_empty() => Vec::new(),
+        (Some(prompt), None, None) => vec![Message::new(Role::User, prompt)],
+        (None, Some(messages), None) => {
+            let messages = messages.into_iter().enumerate();
+            messages
+                .map(|(index, json)| Message::from_json(index, json))
+                .collect::<Result<_, _>>()?
+        }
+        (None, None, Some(raw)) if system.is_none() => return read_raw(raw),
+        (None, None, Some(_)) => {
+            return Err(Error::bad_request(
+                "A \"raw\" request has no template, so it has no place for \"system\". Use \"prompt\".",
+            ));
+        }
+        _ => {
+            return Err(Error::bad_request(
+                "A request needs exactly one of \"prompt\", \"messages\" and \"raw\".",
+            ));
+        }
+    };
+    if turns.is_empty() {
+        return Err(Error::bad_request(
+            "The prompt is empty. Send some text to answer.",
+        ));
+    }
+    let system = system.map(|text| Message::new(Role::System, text));
+    Ok(Input::Chat(Chat {
+        messages: system.into_iter().chain(turns).collect(),
+        tools: Vec::new(),
+    }))
+}
+
+fn read_raw(raw: Value) -> Result<Input, Error> {
+    let id = |value: &Value| {
+        let id = value
+            .as_f64()
+            .filter(|id| id.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(id));
+        id.map(|id| id as u32).ok_or_else(|| {
+            Error::bad_request(format!(
+                "The list in \"raw\" holds {}, which is no token id. Send whole numbers from 0 up.",
+                excerpt(&value.to_string())
+            ))
+        })
+    };
+    match raw {
+        Value::String(text) => Ok(Input::Text(text)),
+        Value::Array(ids) => ids
+            .iter()
+            .map(id)
+            .collect::<Result<_, _>>()
+            .map(Input::Tokens),
+        other => Err(wrong("raw", &other, "text or a list of token ids")),
+    }
+}
+
+fn read_stops(fields: &mut Fields) -> Result<Vec<String>, Error> {
+    let Some(value) = fields.take("stop") else {
+        return Ok(Vec::new());
+    };
+    let items = value
+        .as_array()
+        .map_or(std::slice::from_ref(&value), Vec::as_slice);
+    let stops: Option<Vec<&str>> = items.iter().map(Value::as_str).collect();
+    let stops = stops.ok_or_else(|| wrong("stop", &value, "text or a list of texts"))?;
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        let message = format!(
+            "A request may have {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes each. Send fewer or shorter ones."
+        );
+        return Err(Error::new(Code::TooLarge, message));
+    }
+    Ok(stops
+        .into_iter()
+        .filter(|stop| !stop.is_empty())
+        .map(str::to_owned)
+        .collect())
+}

@@ -1,0 +1,120 @@
+//! `pilotlight ask`: one prompt, one streamed answer.
+
+use std::io::{self, IsTerminal, Read, Write};
+
+use clap::CommandFactory;
+use serde_json::json;
+
+use super::client::{Target, unexpected};
+use super::{Cli, Outcome};
+use crate::api::{Bytes, Event, MAX_REQUEST_BYTES, Reply};
+use crate::config::decode_text;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The prompt; piped input is appended to it
+    prompt: Vec<String>,
+    /// A name from the library or Hugging Face, or a GGUF file [default: the daemon's]
+    #[arg(short, long, value_name = "NAME_OR_FILE")]
+    model: Option<String>,
+    /// Instructions that go before the prompt
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The most tokens to answer with
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u32>,
+    /// 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// The same seed gives the same answer
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Print the `done` event instead of the text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let parts = [args.prompt.join(" "), piped_input()?];
+    let parts: Vec<_> = parts
+        .iter()
+        .map(|part| part.trim_end())
+        .filter(|part| !part.is_empty())
+        .collect();
+    if parts.is_empty() {
+        let message =
+            "there is no prompt: try `pilotlight ask \"Why is the sky blue?\"`, or pipe one in";
+        Cli::command()
+            .error(clap::error::ErrorKind::MissingRequiredArgument, message)
+            .exit();
+    }
+    let request = json!({
+        "prompt": parts.join("\n\n"),
+        "system": args.system,
+        "max_tokens": args.max_tokens,
+        "temperature": args.temperature,
+        "seed": args.seed,
+        "stream": !args.json,
+    });
+
+    let (mut output, mut line_open) = (io::stdout(), false);
+    let last = args
+        .target
+        .connect_or_start(&args.model)?
+        .exchange(request, |event| {
+            if let Event::Delta { text } = event {
+                line_open = !text.ends_with('\n');
+                output.write_all(text.as_bytes())?;
+            }
+            output.flush()
+        });
+    if line_open {
+        writeln!(output)?;
+    }
+    let last = last?;
+    if args.json {
+        writeln!(
+            output,
+            "{}",
+            Reply {
+                id: None,
+                event: last.clone()
+            }
+            .to_json()
+        )?;
+    }
+    let Event::Done(done) = last else {
+        return Err(unexpected(last));
+    };
+    for note in done.notes {
+        eprintln!("note: {note}");
+    }
+    if done.recoveries > 0 {
+        eprintln!(
+            "note: The answer went on after {} lost worker(s).",
+            done.recoveries
+        );
+    }
+    Ok(())
+}
+
+fn piped_input() -> Outcome<String> {
+    let mut bytes = Vec::new();
+    if !io::stdin().is_terminal() {
+        io::stdin()
+            .take(MAX_REQUEST_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)?;
+    }
+    if bytes.len() > MAX_REQUEST_BYTES {
+        return Err(format!(
+            "The piped input is longer than the limit of {}. Send less text.",
+            Bytes(MAX_REQUEST_BYTES as u64)
+        )
+        .into());
+    }
+    let text =
+        decode_text(bytes).ok_or("The piped input is not UTF-8 text. Convert it with iconv.")?;
+    Ok(text.replace("\r\n", "\n"))
+}

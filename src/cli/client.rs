@@ -1,0 +1,197 @@
+//! A command's connection to a daemon: the one that is running, or one of its own.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use super::pull::pull_with_progress;
+use super::settings::Settings;
+use super::{Outcome, serve};
+use crate::actors::{self, Daemon};
+use crate::api::{Event, Reply};
+use crate::config::Config;
+use crate::frontends::socket;
+use crate::library::{Library, names_a_file};
+
+/// The flags of every command that talks to a daemon.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The daemon's socket [default: in $XDG_RUNTIME_DIR/pilotlight, then in /run/pilotlight]
+    #[arg(long, value_name = "PATH", env = "PILOTLIGHT_SOCKET")]
+    socket: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub struct Connection {
+    stream: BufReader<UnixStream>,
+    /// The model to name in each request.
+    model: Option<String>,
+    own: Option<(Runtime, Daemon)>,
+}
+
+impl Target {
+    /// Connects to the running daemon.
+    pub fn connect(&self) -> Outcome<Connection> {
+        let config = self.config(&None)?;
+        let Some(stream) = find_daemon(&config)? else {
+            let paths: Vec<_> = config
+                .socket_paths()
+                .iter()
+                .map(|path| path.display().to_string())
+                .collect();
+            let paths = paths.join(" or ");
+            return Err(format!("Pilotlight is not running: nothing answers on {paths}. Start it with `pilotlight serve`, or name its socket with --socket.").into());
+        };
+        Ok(Connection {
+            stream: BufReader::new(stream),
+            model: None,
+            own: None,
+        })
+    }
+
+    /// Connects to a daemon that can use `model`. A running one takes no file from a request.
+    pub fn connect_or_start(&self, model: &Option<String>) -> Outcome<Connection> {
+        let config = self.config(model)?;
+        if !model.as_deref().is_some_and(names_a_file)
+            && let Some(stream) = find_daemon(&config)?
+        {
+            return Ok(Connection {
+                stream: BufReader::new(stream),
+                model: model.clone(),
+                own: None,
+            });
+        }
+
+        if let Some(name) = config.model.as_deref().filter(|name| !names_a_file(name)) {
+            let library = Library::new(&config.state_dir());
+            if let Err(absent) = library.find(name) {
+                pull_with_progress(&library, &name.parse().map_err(|_| absent)?)?;
+            }
+        }
+        let runtime = serve::runtime()?;
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        let daemon = runtime.block_on(async {
+            let daemon = serve::start(config, Vec::new()).await?;
+            let theirs = tokio::net::UnixStream::from_std(theirs)?;
+            tokio::spawn(socket::serve_connection(
+                daemon.engine().clone(),
+                actors::Client::Local(0),
+                theirs,
+            ));
+            Outcome::Ok(daemon)
+        })?;
+        Ok(Connection {
+            stream: BufReader::new(ours),
+            model: None,
+            own: Some((runtime, daemon)),
+        })
+    }
+
+    fn config(&self, model: &Option<String>) -> Outcome<Config> {
+        Ok(self
+            .settings
+            .load_with(&[("socket.path", &self.socket), ("model", model)])?)
+    }
+}
+
+impl Connection {
+    /// Sends a request, shows each event before the last to `on_event`, and gives the last.
+    pub fn exchange(
+        &mut self,
+        mut request: Value,
+        mut on_event: impl FnMut(Event) -> io::Result<()>,
+    ) -> Outcome<Event> {
+        if let Some(model) = self.model.as_deref().filter(|_| request["op"] != "status") {
+            request["model"] = model.into();
+        }
+        let lost = |cause: &dyn std::fmt::Display| {
+            format!("The connection to Pilotlight broke: {cause}. See its log, and ask again.")
+        };
+        self.stream
+            .get_mut()
+            .write_all(format!("{request}\n").as_bytes())
+            .map_err(|error| lost(&error))?;
+        loop {
+            let mut line = String::new();
+            if self
+                .stream
+                .read_line(&mut line)
+                .map_err(|error| lost(&error))?
+                == 0
+            {
+                return Err(lost(&"it hung up").into());
+            }
+            let Reply { event, .. } = serde_json::from_str(&line).map_err(|error| lost(&error))?;
+            if event.is_last() {
+                return Ok(event);
+            }
+            on_event(event)?;
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some((runtime, daemon)) = self.own.take() {
+            runtime.block_on(daemon.stop());
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// What to say of an event that is not the one that was asked for.
+pub fn unexpected(event: Event) -> Box<dyn std::error::Error + Send + Sync> {
+    match event {
+        Event::Error(error) => error.into(),
+        other => format!("Pilotlight answered with {other:?}. Use the same version for both ends.")
+            .into(),
+    }
+}
+
+/// Nothing, if every socket is absent or dead.
+fn find_daemon(config: &Config) -> Outcome<Option<UnixStream>> {
+    for path in config.socket_paths() {
+        match UnixStream::connect(&path) {
+            Ok(stream) => return Ok(Some(stream)),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused
+                ) => {}
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let (group, path) = (guarding_group(&path), path.display());
+                return Err(format!("You may not use Pilotlight's socket, {path}. Join the group {group} (sudo usermod -aG {group} $USER), and log in again.").into());
+            }
+            Err(error) => {
+                return Err(format!(
+                    "The socket {} cannot be used: {error}. Check --socket.",
+                    path.display()
+                )
+                .into());
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// The group of the socket, or of the folder that hides it.
+fn guarding_group(socket: &Path) -> String {
+    let id = socket
+        .ancestors()
+        .find_map(|path| path.metadata().ok())
+        .map_or(0, |file| file.gid())
+        .to_string();
+    let groups = std::fs::read_to_string("/etc/group").unwrap_or_default();
+    let line = groups
+        .lines()
+        .find(|line| line.split(':').nth(2) == Some(&id));
+    line.and_then(|line| line.split(':').next())
+        .unwrap_or(&id)
+        .to_owned()
+}

@@ -1,0 +1,114 @@
+//! `pilotlight serve`: runs the daemon until it is told to stop.
+
+use std::time::Duration;
+
+use log::LevelFilter;
+use rustix::process::{Resource, Rlimit};
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Outcome;
+use super::settings::Settings;
+use crate::actors::{Daemon, FrontEnd};
+use crate::config::{Config, LogLevel, read_text};
+use crate::frontends::{mqtt, socket};
+use crate::host;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The default model: a name from the library or Hugging Face, or a GGUF file
+    #[arg(short, long, value_name = "NAME_OR_FILE")]
+    model: Option<String>,
+    /// The Unix socket to listen on
+    #[arg(long, value_name = "PATH", env = "PILOTLIGHT_SOCKET")]
+    socket: Option<String>,
+    /// The MQTT broker, as mqtt://HOST:PORT
+    #[arg(long, value_name = "URL")]
+    mqtt: Option<String>,
+    /// The devices to compute on: auto or cpu
+    #[arg(long, value_name = "LIST")]
+    devices: Option<String>,
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, value_name = "N")]
+    threads: Option<String>,
+    /// The most tokens in a prompt and its answer
+    #[arg(long, value_name = "N")]
+    context: Option<String>,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    template: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let config = args.settings.load_with(&[
+        ("model", &args.model),
+        ("socket.path", &args.socket),
+        ("mqtt.url", &args.mqtt),
+        ("devices.use", &args.devices),
+        ("cpu.threads", &args.threads),
+        ("context", &args.context),
+        ("template", &args.template),
+    ])?;
+    host::log::start(match config.log.level {
+        LogLevel::Error => LevelFilter::Error,
+        LogLevel::Warn => LevelFilter::Warn,
+        LogLevel::Info => LevelFilter::Info,
+        LogLevel::Debug => LevelFilter::Debug,
+    });
+    // The usual soft limit of 1,024 files is fewer than the connections that are allowed.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(serve(config));
+    // A download or a slow disk must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_millis(100));
+    outcome
+}
+
+async fn serve(config: Config) -> Outcome {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let path = config.socket_paths().swap_remove(0);
+    let front_ends = [
+        Some(socket::front_end(socket::Listener::open(&path)?)),
+        mqtt::front_end(&config.mqtt),
+    ];
+    let daemon = start(config, front_ends.into_iter().flatten().collect()).await?;
+    log::info!(
+        "Pilotlight {} is listening on {}.",
+        env!("CARGO_PKG_VERSION"),
+        path.display()
+    );
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    log::info!("Stopping.");
+    daemon.stop().await;
+    Ok(())
+}
+
+pub(super) async fn start(config: Config, front_ends: Vec<FrontEnd>) -> Outcome<Daemon> {
+    let template = config.template.as_deref().map(read_text).transpose()?;
+    Ok(Daemon::start(config, template, front_ends).await?)
+}
+
+/// The daemon only passes messages, and more threads would take cores from the workers.
+pub(super) fn runtime() -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(16)
+        .enable_all()
+        .build()
+}

@@ -1,0 +1,104 @@
+//! `pilotlight status`: what runs where, and what is wrong.
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use super::Outcome;
+use super::client::{Target, unexpected};
+use crate::api::{Count, Event, Reply, Status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the `status` event
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> Outcome {
+    match args
+        .target
+        .connect()?
+        .exchange(json!({"op": "status"}), |_| Ok(()))?
+    {
+        event @ Event::Status(_) if args.json => Ok(writeln!(
+            io::stdout(),
+            "{}",
+            Reply { id: None, event }.to_json()
+        )?),
+        Event::Status(status) => Ok(describe(&status, &mut io::stdout())?),
+        other => Err(unexpected(other)),
+    }
+}
+
+fn describe(status: &Status, output: &mut impl Write) -> io::Result<()> {
+    let Status {
+        state,
+        running,
+        queued,
+        ..
+    } = status;
+    writeln!(
+        output,
+        "{}: {running} running, {queued} queued",
+        word(state)
+    )?;
+    for reason in &status.reasons {
+        writeln!(output, "  {reason}")?;
+    }
+
+    writeln!(output, "\nDevices")?;
+    for device in &status.devices {
+        let facts = [
+            Some(device.name.clone()),
+            device
+                .kernels
+                .as_ref()
+                .map(|kernels| format!("{kernels} kernels")),
+            device.threads.map(|threads| format!("threads {threads}")),
+            device.pid.map(|pid| format!("pid {pid}")),
+            Some(format!("restarts {}", device.restarts)),
+        ];
+        let facts: Vec<_> = facts.into_iter().flatten().collect();
+        writeln!(
+            output,
+            "  {}  {}  {}",
+            device.id,
+            word(&device.state),
+            facts.join(", ")
+        )?;
+        if let Some(reason) = &device.reason {
+            writeln!(output, "    {reason}")?;
+        }
+    }
+
+    writeln!(output, "\nModels")?;
+    if status.models.is_empty() {
+        writeln!(output, "  none loaded")?;
+    }
+    for model in &status.models {
+        let stages: Vec<_> = model
+            .stages
+            .iter()
+            .map(|stage| format!("{} layers on {}", stage.layers, stage.device))
+            .collect();
+        writeln!(
+            output,
+            "  {}  context {}, {}",
+            model.name,
+            Count(model.context),
+            stages.join(", ")
+        )?;
+        for note in &model.notes {
+            writeln!(output, "    {note}")?;
+        }
+    }
+    Ok(())
+}
+
+/// A state, as the protocol spells it.
+fn word(state: &impl std::fmt::Debug) -> String {
+    format!("{state:?}").to_lowercase()
+}

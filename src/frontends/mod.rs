@@ -1,0 +1,4 @@
+//! Front ends. Each translates its protocol to and from `api`, and knows only the `Engine`.
+
+pub mod mqtt;
+pub mod socket;

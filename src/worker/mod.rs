@@ -1,0 +1,6 @@
+//! The worker: a disposable process that maps weights and runs kernels for one device.
+
+pub mod protocol;
+mod serve;
+
+pub use serve::run;

@@ -1,0 +1,70 @@
+//! What a device actor and its worker say to each other.
+//!
+//! The worker's standard input is a Unix socket. A frame is a little-endian `u32` length and a
+//! postcard message; files ride on the first byte of their frame. Both ends are the same binary, so
+//! the protocol has no version. The worker answers every order but `Unload`, in order.
+
+use std::ops::Range;
+
+use pilotlight_kernels::cpu::KernelSet;
+use pilotlight_kernels::{Batch, Fault, StageSpec};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+use crate::policy::{MAX_STEP_OUTPUTS, StageId};
+use crate::state::ModelId;
+
+/// The hidden command that makes the binary a worker.
+pub const COMMAND: &str = "worker";
+/// The kernel's limit on the files in one message.
+pub const MAX_FILES: usize = 253;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// Comes first, with a file whose first 8 bytes count the worker's progress.
+    Start {
+        threads: usize,
+        cap: Option<KernelSet>,
+    },
+    /// Comes with the stage's exchange file, the model's pages, and then its weight files.
+    Load(StageId, StageSpec),
+    Unload(ModelId),
+    Run(StageId, Arc<Batch>),
+    Ping,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Ready(KernelSet),
+    Loaded(StageId, Result<(), Fault>),
+    /// With the number of values in the outbox.
+    Ran(StageId, Result<usize, Fault>),
+    Pong,
+}
+
+/// The layout of the file that a stage's input and output cross in, counted in `f32` values. Each
+/// worker has its own, so one that lingers cannot write into its successor's.
+pub struct Exchange {
+    pub inbox: Range<usize>,
+    pub outbox: Range<usize>,
+}
+
+impl Exchange {
+    pub fn of(spec: &StageSpec) -> Self {
+        let input = spec.max_tokens * spec.program.crossing_width(spec.cuts.start);
+        let output = spec
+            .program
+            .output_values(spec.cuts.end, spec.max_tokens, MAX_STEP_OUTPUTS);
+        Self {
+            inbox: 0..input,
+            outbox: input..input + output,
+        }
+    }
+}
+
+pub fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).expect("messages are plain data");
+    let length = u32::try_from(frame.len() - 4).expect("messages are far below 4 GiB");
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    frame
+}

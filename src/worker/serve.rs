@@ -1,0 +1,158 @@
+//! The worker's main loop.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{Advice, Mmap, MmapMut, MmapRaw};
+use pilotlight_kernels::cpu::Cpu;
+use pilotlight_kernels::{Backend, Batch, Fault, Memory, Pages, Progress, Stage, StageSpec};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::process::Signal;
+
+use super::protocol::{Answer, Exchange, MAX_FILES, Order, frame};
+use crate::policy::StageId;
+
+/// Serves the daemon on standard input until it hangs up.
+pub fn run() -> io::Result<()> {
+    // The daemon has set this for its own child, but a wrapper may have forked since.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Both are courtesies: a name in `top`, and being the first to go when memory runs out.
+    let _ = rustix::thread::set_name(c"pilotlight-work");
+    let _ = std::fs::write("/proc/self/oom_score_adj", "500");
+    serve(&UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))
+}
+
+fn serve(mut daemon: &UnixStream) -> io::Result<()> {
+    let Some((Order::Start { threads, cap }, files)) = receive(daemon)? else {
+        return Ok(());
+    };
+    let counter = files
+        .first()
+        .ok_or_else(|| io::Error::other("no progress counter came"))?;
+    let backend = Cpu::new(cap, threads, progress_counter(counter)?)?;
+    daemon.write_all(&frame(&Answer::Ready(backend.kernels())))?;
+
+    let mut stages = HashMap::<StageId, Loaded>::new();
+    while let Some((order, files)) = receive(daemon)? {
+        let answer = match order {
+            Order::Start { .. } => return Err(io::Error::other("told to start twice")),
+            Order::Load(id, spec) => {
+                let loaded = Loaded::new(&backend, spec, &files);
+                Answer::Loaded(id, loaded.map(|loaded| drop(stages.insert(id, loaded))))
+            }
+            Order::Unload(model) => {
+                stages.retain(|id, _| id.model != model);
+                continue;
+            }
+            Order::Run(id, batch) => {
+                let stage = stages
+                    .get_mut(&id)
+                    .ok_or_else(|| io::Error::other("told to run an unknown stage"))?;
+                Answer::Ran(id, stage.run(&batch))
+            }
+            Order::Ping => Answer::Pong,
+        };
+        daemon.write_all(&frame(&answer))?;
+    }
+    Ok(())
+}
+
+struct Loaded {
+    spec: StageSpec,
+    stage: Box<dyn Stage>,
+    exchange: MmapMut,
+}
+
+impl Loaded {
+    fn new(backend: &dyn Backend, spec: StageSpec, files: &[File]) -> Result<Self, Fault> {
+        let [exchange, pages, weights @ ..] = files else {
+            return Err(Fault::Invalid("too few files".into()));
+        };
+        let unmappable = |error| Fault::Invalid(format!("a file that cannot be mapped ({error})"));
+        let memory = Memory {
+            files: weights
+                .iter()
+                .map(map_weights)
+                .collect::<Result<_, _>>()
+                .map_err(unmappable)?,
+            pages: Pages::new(
+                MmapRaw::map_raw(pages).map_err(unmappable)?,
+                spec.program.page_layout(),
+            ),
+        };
+        // SAFETY: the daemon touches the exchange only between an answer and the next order.
+        let exchange = unsafe { MmapMut::map_mut(exchange) }.map_err(unmappable)?;
+        Ok(Self {
+            stage: backend.compile(spec.clone(), memory)?,
+            spec,
+            exchange,
+        })
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<usize, Fault> {
+        let StageSpec { program, cuts, .. } = &self.spec;
+        let values: &mut [f32] = bytemuck::cast_slice_mut(&mut self.exchange);
+        let (inbox, outbox) = values.split_at_mut(Exchange::of(&self.spec).outbox.start);
+        let input = &inbox[..batch.tokens() * program.crossing_width(cuts.start)];
+        let output =
+            &mut outbox[..program.output_values(cuts.end, batch.tokens(), batch.outputs())];
+        self.stage.run(batch, input, output)?;
+        Ok(output.len())
+    }
+}
+
+fn map_weights(file: &File) -> io::Result<Arc<dyn AsRef<[u8]> + Send + Sync>> {
+    // SAFETY: someone may still change or cut the file. Any bytes are valid weights, and the SIGBUS
+    // that follows a cut ends only this process, which is why only workers map.
+    let weights = unsafe { Mmap::map(file) }?;
+    // Not every kernel or file system has huge pages to give.
+    let _ = weights.advise(Advice::HugePage);
+    Ok(Arc::new(weights))
+}
+
+fn progress_counter(file: &File) -> io::Result<Progress> {
+    let memory = MmapRaw::map_raw(file)?;
+    assert!(memory.len() >= size_of::<AtomicU64>());
+    Ok(Box::new(move || {
+        // SAFETY: the mapping is aligned and long enough, and lives as long as this closure.
+        let counter = unsafe { AtomicU64::from_ptr(memory.as_mut_ptr().cast()) };
+        counter.store(counter.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }))
+}
+
+/// The next order and its files, or nothing if the daemon has hung up.
+fn receive(mut daemon: &UnixStream) -> io::Result<Option<(Order, Vec<File>)>> {
+    let mut length = [0; 4];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(
+            daemon,
+            &mut [IoSliceMut::new(&mut length)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    })?;
+    if received.bytes == 0 {
+        return Ok(None);
+    }
+    let mut files = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+            files.extend(descriptors.map(File::from));
+        }
+    }
+    daemon.read_exact(&mut length[received.bytes..])?;
+    let mut body = vec![0; u32::from_le_bytes(length) as usize];
+    daemon.read_exact(&mut body)?;
+    Ok(Some((
+        postcard::from_bytes(&body).map_err(io::Error::other)?,
+        files,
+    )))
+}

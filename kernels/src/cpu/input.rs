@@ -75,13 +75,13 @@ impl Input {
                 #[inline(always)]
                 || {
                     let row = &source.values[token * width..][..width];
-                    let norm = match source.norm {
-                        Some(norm) => Some((norm, norm.factor(simd, row))),
-                        None => None,
+                    let factor = match source.norm {
+                        Some(norm) => norm.factor(simd, row),
+                        None => 1.0,
                     };
                     for (group, values) in row.as_chunks::<GROUP>().0.iter().enumerate() {
                         let mut values = *values;
-                        if let Some((norm, factor)) = norm {
+                        if let Some(norm) = source.norm {
                             norm.apply(simd, factor, group * GROUP, &mut values);
                         }
                         if as_bytes {

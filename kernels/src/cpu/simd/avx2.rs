@@ -30,7 +30,7 @@ impl Avx2 {
             let halves = _mm_packs_epi32(_mm256_castsi256_si128(words), high);
             _mm_packs_epi16(halves, halves)
         };
-        fn from_f16(halves: __m128i) -> __m256 = _mm256_cvtph_ps(halves);
+        fn widen_f16(halves: __m128i) -> __m256 = _mm256_cvtph_ps(halves);
     }
 }
 
@@ -97,7 +97,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn load_f16(self, from: &[f16]) -> __m256 {
-        self.from_f16(bytemuck::pod_read_unaligned(bytemuck::cast_slice(
+        self.widen_f16(bytemuck::pod_read_unaligned(bytemuck::cast_slice(
             &from[..8],
         )))
     }

@@ -26,6 +26,8 @@ struct Shared {
     /// By the order of their arrival.
     admitted: Mutex<BTreeMap<u64, Admitted>>,
     arrivals: AtomicU64,
+    /// By front end.
+    troubles: Mutex<BTreeMap<&'static str, String>>,
     stopping: watch::Sender<bool>,
 }
 
@@ -66,6 +68,7 @@ impl Engine {
             capacity: limits.running + usize::from(limits.queued),
             admitted: Mutex::default(),
             arrivals: AtomicU64::new(0),
+            troubles: Mutex::default(),
             stopping: watch::Sender::new(false),
         }))
     }
@@ -117,6 +120,18 @@ impl Engine {
         }
     }
 
+    /// Says what keeps a front end from serving, or that nothing does. The status shows it, and
+    /// the log has it once.
+    pub fn report(&self, front_end: &'static str, trouble: Option<String>) {
+        let mut troubles = lock(&self.0.troubles);
+        let Some(trouble) = trouble else {
+            return drop(troubles.remove(front_end));
+        };
+        if troubles.insert(front_end, trouble.clone()).as_ref() != Some(&trouble) {
+            log::warn!("{trouble}");
+        }
+    }
+
     /// Completes when the daemon is asked to stop.
     pub async fn stopping(&self) {
         // The sender lives as long as `self`.
@@ -152,6 +167,9 @@ impl Engine {
             status.state = State::Degraded;
             status.reasons.push(trouble);
         }
+        status
+            .notes
+            .extend(lock(&self.0.troubles).values().cloned());
         // Requests that wait for their model have not reached the scheduler.
         status.queued = status
             .queued
@@ -208,10 +226,7 @@ impl Engine {
     }
 
     fn admitted(&self) -> MutexGuard<'_, BTreeMap<u64, Admitted>> {
-        self.0
-            .admitted
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.admitted)
     }
 }
 
@@ -229,4 +244,9 @@ impl Drop for Admission {
     fn drop(&mut self) {
         self.engine.admitted().remove(&self.number);
     }
+}
+
+/// No update under these locks can be left half done, so a panic elsewhere does not matter.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,7 +3,7 @@
 //! A device is restarted alone. The loader and the scheduler share knowledge of every model, so if
 //! either fails this actor fails too, and the root starts the whole engine afresh.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -100,7 +100,7 @@ impl Actor for EngineSupervisor {
             devices: BTreeMap::new(),
             generations: 0,
         };
-        for id in state.config.devices.r#use.resolve() {
+        for id in BTreeSet::from_iter(state.config.devices.r#use.resolve()) {
             let record = Record {
                 name: host::cpu_name(),
                 health: Health::new(state.config.cpu.kernels),

@@ -244,6 +244,7 @@ impl State {
             models: loaded.map(|(_, open)| open.weights.status()).collect(),
             running,
             queued,
+            notes: Vec::new(),
         }
     }
 }

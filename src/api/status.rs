@@ -14,6 +14,9 @@ pub struct Status {
     pub models: Vec<ModelStatus>,
     pub running: usize,
     pub queued: usize,
+    /// Troubles of front ends, which leave the others serving.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::config::ConfigError;
 use crate::worker;
 
 /// What a command returns. The error is printed as it is, so it must read as a sentence.
@@ -77,7 +78,10 @@ pub fn run() -> ExitCode {
         }
         Err(error) => {
             eprintln!("error: {error}");
-            ExitCode::FAILURE
+            let wrong_usage = error
+                .downcast_ref()
+                .is_some_and(ConfigError::is_wrong_usage);
+            ExitCode::from(if wrong_usage { 2 } else { 1 })
         }
     }
 }

@@ -45,7 +45,7 @@ fn describe(status: &Status, output: &mut impl Write) -> io::Result<()> {
         "{}: {running} running, {queued} queued",
         word(state)
     )?;
-    for reason in &status.reasons {
+    for reason in status.reasons.iter().chain(&status.notes) {
         writeln!(output, "  {reason}")?;
     }
 

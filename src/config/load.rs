@@ -9,6 +9,7 @@ use toml::{Table, Value};
 use super::{Config, paths};
 use crate::api::{did_you_mean, excerpt};
 
+const COMMAND_LINE: &str = "on the command line";
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +36,13 @@ pub enum ConfigError {
         origin: String,
         cause: String,
     },
+}
+
+impl ConfigError {
+    /// Whether a flag is at fault, rather than a file.
+    pub fn is_wrong_usage(&self) -> bool {
+        matches!(self, Self::UnknownKey { origin, .. } | Self::WrongValue { origin, .. } if origin == COMMAND_LINE)
+    }
 }
 
 /// `KEY=VALUE` from the command line.
@@ -83,7 +91,7 @@ impl Config {
             }
         }
         let origin = Origin {
-            name: "on the command line".into(),
+            name: COMMAND_LINE.into(),
             folder: Path::new(""),
         };
         for Override { key, value } in overrides {

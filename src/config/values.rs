@@ -38,7 +38,7 @@ impl TryFrom<String> for Size {
     }
 }
 
-/// The devices that may compute; `None` is `auto`.
+/// The devices that may compute, one for each stage of a plan; `None` is `auto`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Devices(Option<Vec<DeviceId>>);
@@ -56,13 +56,8 @@ impl TryFrom<String> for Devices {
         if is_auto(&text) {
             return Ok(Self(None));
         }
-        let mut named = text
-            .split(',')
-            .map(str::parse)
-            .collect::<Result<Vec<_>, _>>()?;
-        named.sort();
-        named.dedup();
-        Ok(Self(Some(named)))
+        let named: Result<_, _> = text.split(',').map(str::parse).collect();
+        Ok(Self(Some(named?)))
     }
 }
 

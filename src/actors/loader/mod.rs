@@ -29,7 +29,7 @@ pub enum Message {
     Trouble(oneshot::Sender<Option<String>>),
     Pulled(Result<(), Error>),
     Found(Result<Source, Error>, Option<String>, Reply),
-    Loaded(Source, Result<Model, Error>),
+    Loaded(Source, Result<Arc<Model>, Error>),
 }
 
 pub struct State {
@@ -155,13 +155,13 @@ impl State {
             self.loading.push((source.clone(), vec![reply]));
             let (wiring, read) = (self.wiring.clone(), source.clone());
             self.in_background(
-                move || Model::load(&read, &wiring),
+                move || Model::load(&read, &wiring).map(Arc::new),
                 |model| Message::Loaded(source, model),
             );
         }
     }
 
-    fn loaded(&mut self, source: Source, outcome: Result<Model, Error>) {
+    fn loaded(&mut self, source: Source, outcome: Result<Arc<Model>, Error>) {
         let outcome = outcome.and_then(|model| self.keep(&source, model));
         match &outcome {
             _ if source.configured => self.report(outcome.as_ref().err()),
@@ -180,7 +180,7 @@ impl State {
 
     /// Makes room for a model by dropping idle ones, the least recently used first. Mapped weights
     /// are page cache, which counts as available, so the kept models' share is taken off here.
-    fn keep(&mut self, source: &Source, model: Model) -> Result<Arc<Model>, Error> {
+    fn keep(&mut self, source: &Source, model: Arc<Model>) -> Result<Arc<Model>, Error> {
         let weights = Arc::clone(&model.weights);
         let available = Memory::read().available;
         let room = |kept: &[Kept], counted: fn(&&Kept) -> bool| {
@@ -212,7 +212,6 @@ impl State {
         self.wiring
             .scheduler
             .send(scheduler::Message::Open(weights));
-        let model = Arc::new(model);
         self.kept.push(Kept {
             source: source.clone(),
             model: Arc::clone(&model),

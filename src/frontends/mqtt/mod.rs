@@ -21,6 +21,7 @@ use crate::policy::Backoff;
 use publisher::{Destination, OFFLINE, Publisher};
 use topics::Topics;
 
+const NAME: &str = "MQTT front end";
 /// Far above the limit on a request, so that one too large gets an error instead of silence.
 const MAX_PACKET_BYTES: u32 = 64 << 20;
 /// Requests whose replies have not gone out. Past this not even `busy` could be sent.
@@ -33,7 +34,7 @@ pub fn front_end(config: &Mqtt) -> Option<FrontEnd> {
     let node = config.node.clone().or_else(|| host::name().try_into().ok());
     let node = node.map_or_else(|| "localhost".into(), |Node(name)| name);
     let topics = Arc::new(Topics::new(&node, config.reply_topics.clone()));
-    Some(FrontEnd::new("MQTT front end", move |engine| {
+    Some(FrontEnd::new(NAME, move |engine| {
         let (client, connection) = AsyncClient::new(options(&broker, &node, &topics), 64);
         let session = Session {
             engine,
@@ -101,26 +102,19 @@ impl Session {
     }
 
     async fn serve(&mut self, connection: &mut EventLoop) {
-        let (mut backoff, mut since, mut last_problem) =
-            (Backoff::default(), Instant::now(), String::new());
+        let (mut backoff, mut since) = (Backoff::default(), Instant::now());
         loop {
             while self.tasks.try_join_next().is_some() {}
             match connection.poll().await {
-                Ok(Event::Incoming(packet)) => {
-                    last_problem.clear();
-                    self.receive(packet);
-                }
+                Ok(Event::Incoming(packet)) => self.receive(packet),
                 Ok(Event::Outgoing(_)) => {}
                 Err(error) => {
                     self.publisher.disconnected();
-                    let problem = error.to_string();
-                    if problem != last_problem {
-                        log::warn!(
-                            "The broker at {} cannot be used: {problem}. Pilotlight keeps trying; check that it runs, speaks MQTT 5 and needs no password.",
-                            self.broker
-                        );
-                        last_problem = problem;
-                    }
+                    let trouble = format!(
+                        "The broker at {} cannot be used: {error}. Pilotlight keeps trying; check that it runs, speaks MQTT 5 and needs no password.",
+                        self.broker
+                    );
+                    self.engine.report(NAME, Some(trouble));
                     tokio::time::sleep(backoff.after(since.elapsed()).min(LONGEST_RETRY)).await;
                     since = Instant::now();
                 }
@@ -148,14 +142,15 @@ impl Session {
                     self.topics.request,
                     self.broker
                 );
+                self.engine.report(NAME, None);
                 self.tasks.spawn(publisher.announce());
             }
             Packet::SubAck(ack) => {
-                log::error!(
+                let trouble = format!(
                     "The broker refused a subscription to {} ({:?}). Allow it in the broker's access list.",
-                    self.topics.request,
-                    ack.return_codes
+                    self.topics.request, ack.return_codes
                 );
+                self.engine.report(NAME, Some(trouble));
             }
             Packet::Publish(message) => self.take_request(message),
             _ => {}

@@ -1,0 +1,178 @@
+//! Workers that die, stop or cannot start, and a daemon that does.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Daemon, ROOMY, assert_error, endless, has_ended, merged, signal, wait_for};
+use crate::tiny::words;
+
+fn request(seed: u64) -> Value {
+    json!({"raw": words(seed, 50 + seed as usize % 4 * 500), "max_tokens": 300, "ignore_eos": true, "stream": true, "seed": seed})
+}
+
+#[test]
+fn twenty_kills_change_no_answer() {
+    let (calm, daemon) = (Daemon::babbling(&[]), Daemon::babbling(&[]));
+    let mut random = fastrand::Rng::with_seed(0);
+    let (mut felt, mut worker) = (0, daemon.worker());
+    for wave in 0.. {
+        assert!(wave < 200, "the kills keep missing the steps");
+        let requests: Vec<_> = (4 * wave..4 * wave + 4).map(request).collect();
+        let mut clients: Vec<_> = requests
+            .iter()
+            .map(|request| daemon.begin(request))
+            .collect();
+        // The first has the shortest prompt and the last the longest, so one kill falls in the
+        // prompts and one in the answers. The pause only varies the moment within a step.
+        let mut begun = vec![String::new(); 4];
+        for index in [0, 3] {
+            begun[index] = clients[index].event()["text"].as_str().unwrap().to_owned();
+            std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+            signal(worker, Signal::KILL);
+            worker = daemon.worker_other_than(worker);
+        }
+
+        let mut recoveries = 0;
+        for ((request, mut client), begun) in requests.into_iter().zip(clients).zip(begun) {
+            let ((deltas, done), expected) = (client.stream(), calm.ask(request));
+            assert_eq!(
+                (&json!(begun + &deltas.concat()), &done["text"]),
+                (&expected["text"], &expected["text"]),
+                "{done}"
+            );
+            recoveries = recoveries.max(done["recoveries"].as_u64().unwrap());
+        }
+        felt += recoveries;
+        if felt >= 20 {
+            break;
+        }
+    }
+    assert_eq!(daemon.status()["state"], "ok");
+}
+
+/// Holds a process as a driver holds one that is stuck: once killed, its parent cannot reap it.
+fn keep_from_being_reaped(pid: u32) {
+    // SAFETY: seizing takes no pointers, and leaves the process running.
+    let outcome = unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0_usize, 0_usize) };
+    assert_eq!(outcome, 0);
+}
+
+#[test]
+fn a_stopped_worker_that_cannot_be_reaped_is_replaced_and_the_daemon_still_stops() {
+    let mut daemon = Daemon::babbling(&[]);
+    let worker = daemon.worker();
+    keep_from_being_reaped(worker);
+    let request = merged(request(1), json!({"max_tokens": 3000}));
+    let mut client = daemon.begin(&request);
+    client.event();
+    signal(worker, Signal::STOP);
+
+    let done = client.last();
+    assert_eq!(done["recoveries"], 1);
+    assert_eq!(done["text"], daemon.ask(request)["text"]);
+    assert!(daemon.log().contains("made no progress"));
+    assert!(has_ended(worker) && std::path::Path::new(&format!("/proc/{worker}")).exists());
+    assert!(daemon.stop(Signal::TERM).success());
+}
+
+#[test]
+fn a_worker_that_is_stopped_while_idle_is_replaced_too() {
+    let daemon = Daemon::babbling(&[]);
+    let worker = daemon.worker();
+    signal(worker, Signal::STOP);
+    daemon.worker_other_than(worker);
+    assert_eq!(daemon.status()["devices"][0]["restarts"], 1);
+}
+
+#[test]
+fn no_worker_outlives_the_daemon() {
+    for arguments in [&[][..], &["--set", "worker.wrapper=nice -n 1"]] {
+        let mut daemon = Daemon::babbling(arguments);
+        let worker = daemon.worker();
+        // A stopped one cannot even notice that its socket has closed.
+        signal(worker, Signal::STOP);
+        daemon.stop(Signal::KILL);
+        wait_for("the worker to end", || has_ended(worker).then_some(()));
+    }
+}
+
+#[test]
+fn stopping_ends_each_request_with_an_error_and_removes_the_socket() {
+    let mut daemon = Daemon::babbling(&ROOMY);
+    let (worker, mut client) = (daemon.worker(), daemon.begin(&endless("a")));
+    client.event();
+    signal(daemon.process.0.id(), Signal::TERM);
+    assert_error(&client.last(), "interrupted", "Send it again");
+    assert!(wait_for("the exit", || daemon.process.0.try_wait().unwrap()).success());
+    assert!(!daemon.home.socket().exists());
+    wait_for("the worker to end", || has_ended(worker).then_some(()));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn an_illegal_instruction_brings_a_lower_kernel_set_and_a_reason() {
+    let daemon = Daemon::babbling(&["--set", "cpu.kernels=avx2"]);
+    let worker = daemon.worker();
+    let had_a_lower_set = daemon.status()["devices"][0]["kernels"] == "avx2";
+    signal(worker, Signal::ILL);
+    daemon.worker_other_than(worker);
+    let device = &daemon.status()["devices"][0];
+    assert_eq!(device["kernels"], "portable");
+    assert_eq!(
+        device["reason"]
+            .as_str()
+            .is_some_and(|reason| reason.contains("illegal instruction")),
+        had_a_lower_set
+    );
+}
+
+#[test]
+fn a_worker_that_cannot_start_is_an_error_with_its_cause() {
+    let daemon = Daemon::babbling(&["--set", "worker.wrapper=no-such-program"]);
+    assert_error(
+        &daemon.ask(json!({"prompt": "hi"})),
+        "device_failed",
+        "no-such-program",
+    );
+    let status = daemon.status();
+    assert_eq!(
+        (&status["state"], &status["devices"][0]["state"]),
+        (&json!("degraded"), &json!("unavailable"))
+    );
+    assert!(
+        status["reasons"][0]
+            .as_str()
+            .unwrap()
+            .contains("no-such-program")
+    );
+}
+
+#[test]
+fn a_file_that_shrinks_under_an_answer_ends_it_with_the_cause_and_can_be_put_back() {
+    let daemon = Daemon::babbling(&ROOMY);
+    let mut client = daemon.begin(&endless("a"));
+    client.event();
+    let path = daemon.home.path("tiny.gguf");
+    let whole = std::fs::read(&path).unwrap();
+    std::fs::File::options()
+        .write(true)
+        .open(&path)
+        .unwrap()
+        .set_len(whole.len() as u64 / 2)
+        .unwrap();
+    assert_error(&client.last(), "bad_model", "shrunk");
+    assert_error(
+        &daemon.ask(json!({"prompt": "hi"})),
+        "bad_model",
+        "cut short",
+    );
+
+    std::fs::write(&path, whole).unwrap();
+    assert_eq!(
+        daemon.ask(json!({"prompt": "hi", "max_tokens": 2}))["finish"],
+        "length"
+    );
+    assert_eq!(daemon.status()["state"], "ok");
+}

@@ -1,0 +1,17 @@
+//! The daemon, as its clients see it.
+
+#![cfg(test)]
+
+mod answers;
+mod as_root;
+mod bad_models;
+mod bad_requests;
+mod cancel;
+mod commands;
+mod faults;
+mod harness;
+mod reference;
+mod same_bytes;
+mod tiny;
+mod with_mosquitto;
+mod with_qemu;

@@ -1,0 +1,146 @@
+//! Real models against llama.cpp. `--nocapture` shows the figures.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::commands::finish;
+use crate::harness::{BINARY, Daemon, Home};
+
+const PASSAGE: &str = include_str!("passage.txt");
+
+fn from_env(name: &str) -> PathBuf {
+    std::env::var_os(name)
+        .unwrap_or_else(|| panic!("{name} is not set; tests/run sets it"))
+        .into()
+}
+
+pub fn model(name: &str) -> PathBuf {
+    from_env("PILOTLIGHT_TEST_MODELS").join(format!("{name}.gguf"))
+}
+
+fn logprobs(scores: &Value) -> Vec<f64> {
+    serde_json::from_value(scores["logprobs"].clone()).unwrap_or_else(|_| panic!("{scores}"))
+}
+
+fn ours(name: &str, kernels: &str, ids: &[u32]) -> Vec<f64> {
+    let daemon = Daemon::start(
+        Home::new(),
+        &model(name),
+        &["--set", &format!("cpu.kernels={kernels}")],
+    );
+    logprobs(&daemon.ask(json!({"op": "score", "raw": ids})))
+}
+
+fn llama_cpp(name: &str, ids: &[u32]) -> Vec<f64> {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/logprobs.py");
+    let mut python = Command::new(from_env("PILOTLIGHT_TEST_PYTHON"));
+    let mut child = python
+        .arg(script)
+        .arg(model(name))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    write!(child.stdin.take().unwrap(), "{}", json!(ids)).unwrap();
+    logprobs(&serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap())
+}
+
+fn passage() -> Vec<u32> {
+    let daemon = Daemon::start(Home::new(), &model("smol-F16"), &[]);
+    serde_json::from_value(daemon.ask(json!({"op": "render", "raw": PASSAGE}))["tokens"].take())
+        .unwrap()
+}
+
+fn mean_error(a: &[f64], b: &[f64]) -> f64 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f64>() / a.len() as f64
+}
+
+fn check_family(family: &str, quants: &[&str], kernel_sets: &[&str]) {
+    let (ids, f16) = (passage(), format!("{family}-F16"));
+    let exact = llama_cpp(&f16, &ids);
+    let error = mean_error(&ours(&f16, "auto", &ids), &exact);
+    println!("{f16}: {error:.4} from llama.cpp over {} tokens", ids.len());
+    assert!(error <= 0.01);
+
+    for quant in quants {
+        let name = format!("{family}-{quant}");
+        let theirs = mean_error(&llama_cpp(&name, &ids), &exact);
+        for kernels in kernel_sets {
+            let error = mean_error(&ours(&name, kernels, &ids), &exact);
+            println!(
+                "{name}, {kernels}: {error:.4} from F16, llama.cpp {theirs:.4}, ratio {:.2}",
+                error / theirs
+            );
+            assert!(error <= 1.25 * theirs);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs llama.cpp and the test models"]
+fn smol_is_as_accurate_as_in_llama_cpp_on_every_kernel_set() {
+    check_family("smol", &["Q8_0"], &["auto", "avx2", "portable"]);
+}
+
+#[test]
+#[ignore = "needs llama.cpp and the test models"]
+fn every_quant_of_wide_is_as_accurate_as_in_llama_cpp() {
+    check_family(
+        "wide",
+        &[
+            "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K",
+        ],
+        &["auto"],
+    );
+}
+
+#[test]
+#[ignore = "needs llama.cpp and the test models"]
+fn the_tiny_models_agree_with_llama_cpp() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let ids: Vec<_> = (0..300).map(|_| random.u32(..512)).collect();
+    for name in ["llama2", "llama3", "llama3-split-00001-of-00003"] {
+        let (ours, theirs) = (ours(name, "auto", &ids), llama_cpp(name, &ids));
+        let worst = ours
+            .iter()
+            .zip(&theirs)
+            .map(|(a, b)| (a - b).abs())
+            .fold(0.0, f64::max);
+        println!(
+            "{name}: mean {:.4}, largest {worst:.4}",
+            mean_error(&ours, &theirs)
+        );
+        // What storing attention state as F16 costs. A wrong feature costs 0.15 or more.
+        assert!(ours.len() == 299 && worst <= 0.02);
+    }
+}
+
+#[test]
+#[ignore = "needs huggingface.co"]
+fn the_readmes_first_command_answers_and_a_daemon_then_finds_the_model() {
+    const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    let home = Home::new();
+    let (status, answer, notes) = finish(home.command(BINARY).args([
+        "ask",
+        "-m",
+        NAME,
+        "--temperature",
+        "0",
+        "--max-tokens",
+        "80",
+        "Why is the sky blue?",
+    ]));
+    assert!(
+        status == 0 && answer.contains("scatter"),
+        "{answer} {notes}"
+    );
+
+    // Its own default is broken, which must not keep other models from working.
+    let broken = home.write("broken.gguf", "<html>");
+    let done = Daemon::start(home, &broken, &[]).ask(json!({"model": NAME, "prompt": "Why is the sky blue?", "temperature": 0, "max_tokens": 80}));
+    assert_eq!(done["text"].as_str().unwrap().trim_end(), answer.trim_end());
+}

@@ -1,0 +1,115 @@
+//! An answer depends only on the model and the request.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Daemon, Home, merged};
+use crate::reference::model;
+use crate::tiny::{Tiny, words};
+
+/// Sampling from all tokens at a high temperature, with a seed, shows more than the likeliest does.
+fn request(seed: u64, length: usize) -> Value {
+    json!({"raw": words(seed, length), "max_tokens": 40, "ignore_eos": true, "temperature": 1.5,
+        "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed})
+}
+
+fn check(model: &Path) {
+    let start = |arguments: &[&str]| Daemon::start(Home::new(), model, arguments);
+    let subject = request(0, 270);
+    // Scores are the logits themselves, to the last bit.
+    let score = json!({"op": "score", "raw": words(9, 100)});
+    let daemon = start(&[]);
+    let (alone, scores) = (daemon.ask(subject.clone()), daemon.ask(score.clone()));
+    assert_eq!(
+        (&alone["usage"]["completion"], &scores["event"]),
+        (&json!(40), &json!("scores"))
+    );
+
+    let again = daemon.ask(subject.clone());
+    assert_eq!(
+        (&again["text"], &again["usage"]["cached"]),
+        (&alone["text"], &json!(269))
+    );
+
+    let daemon = start(&[]);
+    daemon.ask(merged(
+        subject.clone(),
+        json!({"raw": ([words(0, 77), words(5, 9)].concat())}),
+    ));
+    let partly = daemon.ask(subject.clone());
+    assert_eq!(
+        (&partly["text"], &partly["usage"]["cached"]),
+        (&alone["text"], &json!(77))
+    );
+
+    let daemon = start(&[]);
+    let mut others: Vec<_> = (1..8)
+        .map(|seed| daemon.begin(&request(seed, 9 * seed as usize)))
+        .collect();
+    let (mut among, mut scored) = (daemon.begin(&subject), daemon.begin(&score));
+    assert_eq!(
+        (&among.last()["text"], &scored.last()),
+        (&alone["text"], &scores)
+    );
+    assert!(
+        others
+            .iter_mut()
+            .all(|other| other.last()["finish"] == "length")
+    );
+
+    for setting in ["cpu.threads=2", "cpu.threads=3", "devices.use=cpu,cpu"] {
+        let daemon = start(&["--set", setting]);
+        assert_eq!(
+            daemon.ask(subject.clone())["text"],
+            alone["text"],
+            "{setting}"
+        );
+        assert_eq!(daemon.ask(score.clone()), scores, "{setting}");
+        let stages = daemon.status()["models"][0]["stages"]
+            .as_array()
+            .unwrap()
+            .len();
+        assert_eq!(stages, setting.split(',').count());
+    }
+}
+
+#[test]
+fn alone_in_company_from_the_cache_and_on_any_threads_or_stages() {
+    let home = Home::new();
+    check(&home.write("tiny.gguf", Tiny::babbling().bytes()));
+}
+
+#[test]
+#[ignore = "needs the test models"]
+fn the_same_holds_for_a_real_quantized_model() {
+    check(&model("wide-Q4_K_M"));
+}
+
+#[test]
+fn requests_that_do_not_fit_together_take_turns() {
+    let requests: Vec<_> = (0..6).map(|seed| request(seed, 900)).collect();
+    let answers = |arguments: &[&str]| -> Vec<_> {
+        let daemon = Daemon::babbling(arguments);
+        let clients: Vec<_> = requests
+            .iter()
+            .map(|request| daemon.begin(request))
+            .collect();
+        clients
+            .into_iter()
+            .map(|mut client| client.last()["text"].as_str().unwrap().to_owned())
+            .collect()
+    };
+    // 1 MiB holds 1,344 tokens of this model.
+    assert_eq!(answers(&["--set", "cache.memory=1M"]), answers(&[]));
+}
+
+#[test]
+fn three_shards_give_what_the_whole_file_does() {
+    let home = Home::new();
+    let shards = Tiny::babbling().write_shards(&home.path(""));
+    let score = json!({"op": "score", "raw": words(0, 50), "model": "tiny"});
+    let scores = Daemon::start(home, &shards[1], &[]).ask(score.clone());
+    assert_eq!(scores["event"], "scores");
+    assert_eq!(scores, Daemon::babbling(&[]).ask(score));
+}

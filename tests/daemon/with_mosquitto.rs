@@ -1,0 +1,331 @@
+//! MQTT through a real Mosquitto and its own clients, and the socket through `nc`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::commands::finish;
+use crate::harness::{Daemon, Home, PATIENCE, Process, ROOMY, assert_error, endless, wait_for};
+use crate::tiny::Tiny;
+
+const REQUEST: &str = "pilotlight/shed/request";
+const REPLY: &str = "pilotlight/shed/reply";
+const AVAILABILITY: &str = "pilotlight/shed/availability";
+
+struct Broker {
+    home: Home,
+    port: u16,
+    process: Option<Process>,
+}
+
+/// The messages on a topic filter.
+struct Subscriber {
+    _process: Process,
+    lines: mpsc::Receiver<String>,
+}
+
+impl Broker {
+    /// Has a free port, and is not running yet.
+    fn new() -> Self {
+        let port = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port();
+        Self {
+            home: Home::new(),
+            port,
+            process: None,
+        }
+    }
+
+    fn started() -> Self {
+        let mut broker = Self::new();
+        broker.start();
+        broker
+    }
+
+    /// With no persistence, so a restart forgets everything.
+    fn start(&mut self) {
+        self.process = None;
+        let config = self.home.write(
+            "mosquitto.conf",
+            format!("listener {} 127.0.0.1\nallow_anonymous true\n", self.port),
+        );
+        let process = Command::new("mosquitto")
+            .arg("-c")
+            .arg(config)
+            .stderr(Stdio::null())
+            .spawn();
+        self.process = Some(Process(process.unwrap()));
+        wait_for("the broker", || {
+            TcpStream::connect(("127.0.0.1", self.port)).ok()
+        });
+    }
+
+    fn daemon(&self, model: &Tiny, arguments: &[&str]) -> Daemon {
+        let url = format!("mqtt://127.0.0.1:{}", self.port);
+        Daemon::serving(
+            model.bytes(),
+            &[&["--mqtt", &url, "--set", "mqtt.node=shed"], arguments].concat(),
+        )
+    }
+
+    fn online_daemon(&self, arguments: &[&str]) -> Daemon {
+        let daemon = self.daemon(&Tiny::reciting("Yes."), arguments);
+        self.wait_until("online");
+        daemon
+    }
+
+    fn client(&self, program: &str) -> Command {
+        let mut command = self.home.command(program);
+        command.args([
+            "-V",
+            "5",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            &self.port.to_string(),
+            "-q",
+            "1",
+        ]);
+        command
+    }
+
+    fn publish(&self, topic: &str, payload: impl ToString, flags: &[&str]) {
+        let file = self.home.write("payload", payload.to_string());
+        assert_eq!(
+            finish(
+                self.client("mosquitto_pub")
+                    .args(["-t", topic, "-f"])
+                    .arg(file)
+                    .args(flags)
+            )
+            .0,
+            0
+        );
+    }
+
+    /// Returns once the subscription is in place, which a retained marker shows.
+    fn subscribe(&self, filter: &str) -> Subscriber {
+        self.publish("subscribed", "yes", &["-r"]);
+        let mut command = self.client("mosquitto_sub");
+        let mut process = Process(
+            command
+                .args(["-t", "subscribed", "-t", filter, "-F", "%t %D %p"])
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        );
+        let (output, (sender, lines)) = (
+            BufReader::new(process.0.stdout.take().unwrap()),
+            mpsc::channel(),
+        );
+        std::thread::spawn(move || {
+            output
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
+        assert_eq!(lines.recv_timeout(PATIENCE).unwrap(), "subscribed  yes");
+        Subscriber {
+            _process: process,
+            lines,
+        }
+    }
+
+    fn wait_until(&self, availability: &str) {
+        let subscriber = self.subscribe(AVAILABILITY);
+        while subscriber.message()[2] != availability {}
+    }
+}
+
+impl Subscriber {
+    /// The topic, the correlation data and the payload.
+    fn message(&self) -> Vec<String> {
+        loop {
+            let line = self.lines.recv_timeout(PATIENCE).unwrap();
+            if !line.starts_with("subscribed ") {
+                return line.splitn(3, ' ').map(str::to_owned).collect();
+            }
+        }
+    }
+
+    fn event(&self) -> Value {
+        serde_json::from_str(&self.message()[2]).unwrap()
+    }
+}
+
+#[test]
+#[ignore = "needs Mosquitto and nc"]
+fn one_question_is_answered_through_nc_and_mosquitto_rr() {
+    let broker = Broker::started();
+    let daemon = broker.online_daemon(&[]);
+    let (_, reply, _) = finish(broker.client("mosquitto_rr").args([
+        "-t",
+        REQUEST,
+        "-e",
+        "pilotlight/shed/reply/me",
+        "-m",
+        "Is it?",
+        "-W",
+        "120",
+    ]));
+    assert_eq!(
+        serde_json::from_str::<Value>(&reply).unwrap()["text"],
+        "Yes."
+    );
+
+    let mut nc = Command::new("nc")
+        .arg("-NU")
+        .arg(daemon.home.socket())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    writeln!(nc.stdin.take().unwrap(), "Is it?").unwrap();
+    assert_eq!(nc.wait_with_output().unwrap().stdout, b"Yes.\n");
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn replies_go_where_they_are_asked_to_if_that_is_allowed() {
+    let broker = Broker::started();
+    let _daemon = broker.online_daemon(&["--set", "mqtt.reply_topics=home/answers/#"]);
+    let (replies, home) = (
+        broker.subscribe("pilotlight/shed/reply/#"),
+        broker.subscribe("home/#"),
+    );
+
+    let properties = [
+        "-D",
+        "publish",
+        "response-topic",
+        "pilotlight/shed/reply/a",
+        "-D",
+        "publish",
+        "correlation-data",
+        "c7",
+    ];
+    broker.publish(REQUEST, "hi", &properties);
+    assert_eq!(replies.message()[..2], ["pilotlight/shed/reply/a", "c7"]);
+
+    for topic in ["home/door/lock", REQUEST, "pilotlight/shed/reply/#"] {
+        broker.publish(REQUEST, json!({"prompt": "hi", "reply_to": topic}), &[]);
+        assert_error(&replies.event(), "forbidden", topic);
+    }
+    broker.publish(
+        REQUEST,
+        json!({"id": 5, "prompt": "hi", "stream": true, "reply_to": "home/answers/x"}),
+        &[],
+    );
+    let texts: Vec<_> = (0..5)
+        .map(|_| home.event())
+        .filter(|event| event["id"] == 5)
+        .map(|event| event["text"].clone())
+        .collect();
+    assert_eq!(texts, ["Y", "e", "s", ".", "Yes."]);
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn a_retained_prompt_never_runs_and_is_logged_once_by_each_daemon() {
+    let broker = Broker::started();
+    let replies = broker.subscribe(REPLY);
+    for start in 0..3 {
+        let mut daemon = broker.online_daemon(&[]);
+        if start == 0 {
+            broker.publish(REQUEST, json!({"id": "retained", "prompt": "hi"}), &["-r"]);
+        }
+        broker.publish(REQUEST, json!({"id": "live", "prompt": "hi"}), &[]);
+        assert_eq!(replies.event()["id"], "live");
+        assert_eq!(daemon.log().matches("retained").count(), 1);
+        daemon.stop([Signal::TERM, Signal::KILL][start % 2]);
+        broker.wait_until("offline");
+    }
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn a_large_prompt_is_answered_and_one_over_the_limit_is_refused_on_one_connection() {
+    let broker = Broker::started();
+    let mut model = Tiny::reciting("Yes.");
+    // Reading all of it is the point; computing all of it would only take time.
+    model.keys.insert(
+        "tokenizer.chat_template".into(),
+        crate::tiny::Key::Text(
+            "{{ messages[0].content | length }}{{ messages[0].content[-9:] }}{{ '\n' }}".into(),
+        ),
+    );
+    let daemon = broker.daemon(&model, &[]);
+    broker.wait_until("online");
+    let replies = broker.subscribe(REPLY);
+
+    broker.publish(REQUEST, "a".repeat(64 << 10), &[]);
+    assert_eq!(replies.event()["text"], "Yes.");
+    broker.publish(
+        REQUEST,
+        json!({"id": "big", "prompt": "a".repeat(5 << 20)}),
+        &[],
+    );
+    let refusal = replies.event();
+    assert_error(&refusal, "too_large", "4.0 MiB");
+    assert_eq!(refusal["id"], "big");
+    broker.publish(REQUEST, "hi", &[]);
+    assert_eq!(replies.event()["text"], "Yes.");
+    assert_eq!(daemon.log().matches("Taking requests").count(), 1);
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn a_broker_that_is_down_at_boot_or_restarts_is_joined_while_the_socket_serves() {
+    let mut broker = Broker::new();
+    let daemon = broker.daemon(&Tiny::reciting("Yes."), &[]);
+    assert_eq!(daemon.ask(json!({"prompt": "hi"}))["text"], "Yes.");
+    wait_for("the reason", || {
+        daemon.log().contains("cannot be used").then_some(())
+    });
+    assert!(
+        daemon.status()["notes"][0]
+            .as_str()
+            .unwrap()
+            .contains("broker")
+    );
+    for _ in 0..2 {
+        broker.start();
+        broker.wait_until("online");
+        let replies = broker.subscribe(REPLY);
+        broker.publish(REQUEST, "hi", &[]);
+        assert_eq!(replies.event()["text"], "Yes.");
+        assert_eq!(daemon.status().get("notes"), None);
+    }
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn the_broker_cancels_only_its_own_requests_and_hears_of_a_stop() {
+    let broker = Broker::started();
+    let mut daemon = broker.daemon(&Tiny::babbling(), &ROOMY);
+    broker.wait_until("online");
+    let replies = broker.subscribe(REPLY);
+    let _local = daemon.begin(&endless("local"));
+    for id in ["a", "b"] {
+        broker.publish(
+            REQUEST,
+            json!({"id": id, "prompt": "hi", "ignore_eos": true}),
+            &[],
+        );
+    }
+    daemon.wait_for_load(3, 0);
+
+    broker.publish(REQUEST, json!({"op": "cancel", "id": "local"}), &[]);
+    assert_error(&replies.event(), "bad_request", "No request");
+    broker.publish(REQUEST, json!({"op": "cancel", "id": "a"}), &[]);
+    assert_eq!(replies.event()["finish"], "cancelled");
+    daemon.stop(Signal::TERM);
+    assert_error(&replies.event(), "interrupted", "stopped");
+}

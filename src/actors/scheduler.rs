@@ -174,6 +174,9 @@ impl State {
                         let _ = request.send(update);
                     }
                 }
+                Action::Warn(model, news) => {
+                    log::warn!("{}: {news}", self.models[&model].weights.name)
+                }
                 Action::Free(model, page) => {
                     let Open { weights, pages } = &self.models[&model];
                     let bytes = weights.sizes.page as u64;
@@ -219,7 +222,7 @@ impl State {
         let lost = devices
             .iter()
             .filter(|device| device.state != DeviceState::Ready);
-        let reasons: Vec<_> = lost
+        let mut reasons: Vec<_> = lost
             .filter_map(|device| {
                 Some(format!(
                     "{} was lost: {}.",
@@ -228,6 +231,13 @@ impl State {
                 ))
             })
             .collect();
+        for (model, Open { weights, .. }) in &self.models {
+            reasons.extend(
+                self.schedule
+                    .refusal(*model)
+                    .map(|why| format!("{}: {why}", weights.name)),
+            );
+        }
         let loaded = self
             .models
             .iter()

@@ -13,33 +13,46 @@ const SHARED_SLICE: usize = MAX_STEP_TOKENS - Limits::MAX_RUNNING;
 
 /// What a request could use.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct Demand<'a> {
     pub priority: Priority,
+    /// The position of the first of `pending`.
+    pub start: usize,
     /// Tokens that are known and not yet computed.
-    pub tokens: usize,
+    pub pending: &'a [u32],
     /// It needs logits for every token, not only for the last.
     pub scoring: bool,
     /// Steps that it has lost since its last commit.
     pub losses: u32,
 }
 
+impl Demand<'_> {
+    /// Whether this one could take its next slice from the cache, if the other computed it.
+    fn follows(&self, other: &Self) -> bool {
+        let slice = self.pending.get(..SHARED_SLICE);
+        !self.scoring
+            && self.start == other.start
+            && slice.is_some_and(|slice| other.pending.starts_with(slice))
+    }
+}
+
 /// The tokens that each request gets. `demands` are ordered by priority, then by age.
 ///
-/// Every answer under way gets its next token. Among prompts, those that can finish in this step go
-/// first, so that a short request never waits behind a long one; but the first in line always gets a
-/// quarter, so that it never starves. Long prompts go one after another, which lets each reuse the
-/// prefix of the one before.
+/// Every answer under way gets its next token. Among prompts the shortest goes first, so that a short
+/// request never waits behind a long one; but the first in line always gets a quarter, so that it
+/// never starves. Where both need the same tokens, the first computes them for both.
 pub fn share(demands: &[Demand]) -> Vec<usize> {
     let mut shares: Vec<_> = demands
         .iter()
-        .map(|demand| usize::from(demand.tokens == 1))
+        .map(|demand| usize::from(demand.pending.len() == 1))
         .collect();
     let mut prompts: Vec<_> = (0..demands.len())
-        .filter(|index| demands[*index].tokens > 1)
+        .filter(|index| shares[*index] == 0)
         .collect();
     let Some(&first) = prompts.first() else {
         return shares;
     };
+    prompts.sort_by_key(|index| (demands[*index].priority, demands[*index].pending.len()));
+    let shortest = &demands[prompts[0]];
 
     let slice = if demands.len() == 1 {
         MAX_STEP_TOKENS
@@ -47,21 +60,18 @@ pub fn share(demands: &[Demand]) -> Vec<usize> {
         SHARED_SLICE
     };
     // Smaller steps after a loss commit sooner, so that repeated faults cannot stop all progress.
-    let losses = demands
-        .iter()
-        .map(|demand| demand.losses)
-        .max()
-        .unwrap_or(0);
-    let mut tokens_left = slice >> losses.min(3);
+    let mut tokens_left = slice >> demands[first].losses.max(shortest.losses).min(3);
     // Each request has one output of its own; scoring shares what is left.
     let mut outputs_left = MAX_STEP_OUTPUTS - demands.len();
 
-    prompts.sort_by_key(|index| (demands[*index].priority, demands[*index].tokens.min(slice)));
-    let turns = [(first, tokens_left / 4)]
-        .into_iter()
-        .chain(prompts.into_iter().map(|index| (index, usize::MAX)));
-    for (index, most) in turns {
-        let mut grant = (demands[index].tokens - shares[index])
+    let assured = if shortest.follows(&demands[first]) {
+        tokens_left
+    } else {
+        tokens_left / 4
+    };
+    let others = prompts.iter().map(|index| (*index, usize::MAX));
+    for (index, most) in [(first, assured)].into_iter().chain(others) {
+        let mut grant = (demands[index].pending.len() - shares[index])
             .min(tokens_left)
             .min(most);
         if demands[index].scoring {
@@ -79,14 +89,16 @@ pub fn share(demands: &[Demand]) -> Vec<usize> {
 mod tests {
     use super::*;
 
-    fn demands(tokens: &[usize]) -> Vec<Demand> {
-        let demand = |tokens: &usize| Demand {
+    /// Each at a position of its own, so that none follows another.
+    fn demands(lengths: &[usize]) -> Vec<Demand<'static>> {
+        let demand = |(start, length): (usize, &usize)| Demand {
             priority: Priority::Normal,
-            tokens: *tokens,
+            start,
+            pending: &[0; 4000][..*length],
             scoring: false,
             losses: 0,
         };
-        tokens.iter().map(demand).collect()
+        lengths.iter().enumerate().map(demand).collect()
     }
 
     #[test]
@@ -96,7 +108,8 @@ mod tests {
 
     #[test]
     fn answers_and_short_prompts_do_not_wait_behind_long_ones() {
-        assert_eq!(share(&demands(&[4000, 3000, 1, 40])), [24, 0, 1, 40]);
+        assert_eq!(share(&demands(&[4000, 3000, 1, 40])), [16, 8, 1, 40]);
+        assert_eq!(share(&demands(&[4000, 200])), [16, 48]);
     }
 
     #[test]
@@ -127,7 +140,7 @@ mod tests {
                 if demand.scoring {
                     *share
                 } else {
-                    usize::from(*share == demand.tokens)
+                    usize::from(*share == demand.pending.len())
                 }
             });
             assert!(outputs.sum::<usize>() <= MAX_STEP_OUTPUTS);

@@ -105,21 +105,15 @@ impl Store {
     /// Moves a sequence ahead over as much of `tokens`, which start with its own, as is cached.
     pub fn catch_up(&mut self, sequence: &mut Sequence, tokens: &[u32]) {
         let (now, tree) = self.tree(sequence.model);
-        loop {
-            let index = sequence.length / PAGE_TOKENS;
-            let start = index * PAGE_TOKENS;
-            let parent = index.checked_sub(1).map(|index| sequence.pages[index]);
-            let best = tree.best_child(parent, &tokens[start..]);
-            let Some((page, matched)) =
-                best.filter(|(_, matched)| start + matched > sequence.length)
-            else {
-                return;
-            };
-            tree.hold(page);
-            for replaced in sequence.pages.drain(index..) {
+        let full = sequence.length / PAGE_TOKENS;
+        let start = full * PAGE_TOKENS;
+        let (path, matched) =
+            tree.best_path(sequence.pages[..full].last().copied(), &tokens[start..]);
+        if start + matched > sequence.length {
+            path.iter().for_each(|page| tree.hold(*page));
+            for replaced in sequence.pages.splice(full.., path) {
                 tree.let_go(replaced, now);
             }
-            sequence.pages.push(page);
             sequence.length = start + matched;
         }
     }

@@ -45,6 +45,14 @@ fn a_prefix_is_reused_to_the_token() {
 }
 
 #[test]
+fn a_twin_of_a_page_does_not_hide_what_follows_it() {
+    let mut store = store(16);
+    ask(&mut store, MODEL, &tokens(0, 200));
+    assert_eq!(ask(&mut store, MODEL, &tokens(0, 64)), 63);
+    assert_eq!(ask(&mut store, MODEL, &tokens(0, 200)), 199);
+}
+
+#[test]
 fn a_part_filled_page_has_one_writer() {
     let mut store = store(16);
     let (mut first, _) = compute(&mut store, MODEL, &tokens(0, 10));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use pilotlight_kernels::PageId;
+use pilotlight_kernels::{PAGE_TOKENS, PageId};
 
 use super::Generation;
 
@@ -43,20 +43,29 @@ impl Tree {
         self.nodes.len()
     }
 
-    /// The child that starts with the most of `tokens`, and with how many.
-    pub fn best_child(&self, parent: Option<PageId>, tokens: &[u32]) -> Option<(PageId, usize)> {
-        let matched = |page: &PageId| {
-            self.nodes[page]
-                .tokens
-                .iter()
-                .zip(tokens)
-                .take_while(|(a, b)| a == b)
-                .count()
-        };
-        let children = self.children.get(&parent)?.iter();
-        children
-            .map(|page| (*page, matched(page)))
-            .max_by_key(|(_, matched)| *matched)
+    /// The path down from `parent` that starts with the most of `tokens`, and with how many.
+    ///
+    /// Requests that run side by side, or that need logits, make pages with the same tokens, and any
+    /// of those may be the one that leads on.
+    pub fn best_path(&self, parent: Option<PageId>, tokens: &[u32]) -> (Vec<PageId>, usize) {
+        let (mut last, mut most) = (parent, 0);
+        let mut open = vec![(parent, 0)];
+        while let Some((above, before)) = open.pop() {
+            for page in self.children.get(&above).into_iter().flatten() {
+                let pairs = self.nodes[page].tokens.iter().zip(&tokens[before..]);
+                let matched = before + pairs.take_while(|(a, b)| a == b).count();
+                if matched > most {
+                    (last, most) = (Some(*page), matched);
+                }
+                if matched == before + PAGE_TOKENS {
+                    open.push((Some(*page), matched));
+                }
+            }
+        }
+        let upwards = std::iter::successors(last, |page| self.nodes[page].parent);
+        let mut path: Vec<_> = upwards.take(most.div_ceil(PAGE_TOKENS)).collect();
+        path.reverse();
+        (path, most)
     }
 
     /// Adds an empty page, held and claimed by the caller.

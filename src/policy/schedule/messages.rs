@@ -71,6 +71,8 @@ pub enum Action {
         input: Vec<f32>,
     },
     Tell(Ticket, Update),
+    /// Log something about a model.
+    Warn(ModelId, String),
     /// Give a page's memory back.
     Free(ModelId, PageId),
     /// Send [`Notice::GraceOver`] in a moment.

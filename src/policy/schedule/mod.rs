@@ -2,6 +2,7 @@
 //! worker is lost. It takes [`Notice`]s and returns [`Action`]s.
 
 mod messages;
+mod models;
 mod outcome;
 mod step;
 #[cfg(test)]
@@ -10,9 +11,9 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use messages::{Action, Job, Notice, Report, StageId, Ticket, Update};
+use models::Placed;
 use step::Step;
 
-use super::Plan;
 use crate::api::{DeviceId, Error};
 use crate::state::{Generation, ModelId, Sequence, Store};
 
@@ -37,31 +38,6 @@ enum Presence {
     Unavailable(Error),
 }
 
-struct Placed {
-    plan: Plan,
-    /// For each stage.
-    loads: Vec<Load>,
-    /// Load it although no request waits for it.
-    wanted: bool,
-    /// It has been wholly loaded at least once.
-    proven: bool,
-    /// Unload it when no step uses it.
-    closed: bool,
-}
-
-impl Placed {
-    fn is_loaded(&self) -> bool {
-        self.loads.iter().all(|load| *load == Load::Done)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Load {
-    Absent,
-    Asked,
-    Done,
-}
-
 struct Entry {
     job: Job,
     sequence: Sequence,
@@ -71,6 +47,7 @@ struct Entry {
     left: bool,
     /// The most tokens that it has ever had state for.
     reached: usize,
+    /// The last step that it had to itself, on trial.
     last_step: u64,
     /// Workers lost under it since its last commit.
     losses: u32,
@@ -116,6 +93,11 @@ impl Schedule {
         self.models.get(&model).is_some_and(|placed| placed.proven)
     }
 
+    /// Why a model that passed the loader's checks could not be loaded.
+    pub fn refusal(&self, model: ModelId) -> Option<&str> {
+        self.models.get(&model)?.refusal.as_deref()
+    }
+
     /// The actions must be carried out in order.
     pub fn handle(&mut self, notice: Notice) -> Vec<Action> {
         match notice {
@@ -125,17 +107,7 @@ impl Schedule {
                 page_bytes,
             } => {
                 self.store.open(model, page_bytes);
-                let loads = vec![Load::Absent; plan.stages.len()];
-                self.models.insert(
-                    model,
-                    Placed {
-                        plan,
-                        loads,
-                        wanted: true,
-                        proven: false,
-                        closed: false,
-                    },
-                );
+                self.models.insert(model, Placed::new(plan));
             }
             Notice::Close(model) => {
                 self.models
@@ -213,58 +185,6 @@ impl Schedule {
         self.actions
             .push(Action::Tell(ticket, Update::Failed(error)));
         self.leave(ticket);
-    }
-
-    /// Loads the stages that are needed, unloads those of closed models, and fails the requests that
-    /// have no device to wait for. After a restart, models that nobody uses wait until someone does.
-    fn tidy_models(&mut self) {
-        for model in self.models.keys().copied().collect::<Vec<_>>() {
-            let users = self.users_of(model);
-            let Some(placed) = self.models.get_mut(&model) else {
-                continue;
-            };
-            if placed.closed && users.is_empty() {
-                self.models.remove(&model);
-                self.store.close(model);
-                self.actions.push(Action::Unload(model));
-                continue;
-            }
-            let mut refusal = None;
-            for (index, ((device, _), load)) in
-                placed.plan.stages.iter().zip(&mut placed.loads).enumerate()
-            {
-                match self.devices.get(device) {
-                    Some(Presence::Ready(_))
-                        if *load == Load::Absent && (placed.wanted || !users.is_empty()) =>
-                    {
-                        *load = Load::Asked;
-                        self.actions
-                            .push(Action::Load(*device, StageId { model, index }));
-                    }
-                    Some(Presence::Unavailable(error)) => refusal = Some(error.clone()),
-                    _ => {}
-                }
-            }
-            if let Some(error) = refusal {
-                self.fail_users(model, &error);
-            }
-        }
-    }
-
-    fn fail_users(&mut self, model: ModelId, error: &Error) {
-        for ticket in self.users_of(model) {
-            if !self.entry(ticket).left {
-                self.fail(ticket, error.clone());
-            }
-        }
-    }
-
-    fn users_of(&self, model: ModelId) -> Vec<Ticket> {
-        self.requests
-            .iter()
-            .filter(|(_, entry)| entry.job.model == model)
-            .map(|(ticket, _)| *ticket)
-            .collect()
     }
 
     fn is_current(&self, generation: Generation) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pilotlight_kernels::Fault;
 
 use super::step::Step;
-use super::{Action, Load, Presence, Schedule, StageId, Ticket, Update, entry_of};
+use super::{Action, Presence, Schedule, Ticket, Update, entry_of};
 use crate::api::{Code, DeviceId, Error};
 use crate::state::Generation;
 
@@ -13,36 +13,19 @@ use crate::state::Generation;
 const LOSSES_BEFORE_TRIAL: u32 = 3;
 
 impl Schedule {
-    pub(super) fn loaded(&mut self, stage: StageId, outcome: Result<(), Fault>) {
-        let Some(placed) = self.models.get_mut(&stage.model) else {
-            return;
-        };
-        placed.loads[stage.index] = if outcome.is_ok() {
-            Load::Done
-        } else {
-            Load::Absent
-        };
-        placed.proven |= placed.is_loaded();
-        placed.wanted &= outcome.is_ok() && !placed.proven;
-        if let Err(fault) = outcome {
-            let message = format!(
-                "The worker could not load the model: {fault}. Check the file, and ask again."
-            );
-            self.fail_users(stage.model, &Error::new(Code::BadModel, message));
-        }
-    }
-
     pub(super) fn stepped(&mut self, outcome: Result<Vec<f32>, Fault>) {
         let Some(mut step) = self.step.take() else {
             return;
         };
         match outcome {
-            Ok(output) if step.stage.index + 1 < self.models[&step.stage.model].loads.len() => {
+            Ok(output)
+                if step.stage.index + 1 < self.models[&step.stage.model].plan.stages.len() =>
+            {
                 step.stage.index += 1;
-                if self.models[&step.stage.model].loads[step.stage.index] == Load::Done {
+                if self.models[&step.stage.model].is_loaded() {
                     self.send(step, output);
                 } else {
-                    // The next device was lost while this one computed.
+                    // Another device of the plan was lost while this one computed.
                     self.abandon(&step, None);
                 }
             }
@@ -77,49 +60,23 @@ impl Schedule {
             return;
         };
 
-        // The requests that it was computing for, or loading for, each with the end of that work.
-        let mut present = Vec::new();
         let on_device = |step: &mut Step| {
             self.models[&step.stage.model].plan.stages[step.stage.index].0 == device
         };
-        if let Some(step) = self.step.take_if(on_device) {
-            present = self.abandon(&step, Some(generation));
+        let step = self.step.take_if(on_device);
+        let present = step.map_or_else(Vec::new, |step| self.abandon(&step, Some(generation)));
+        for (ticket, _) in &present {
+            self.entry(*ticket).report.recoveries += 1;
         }
-        let mut loading = Vec::new();
-        for (model, placed) in &mut self.models {
-            for (_, load) in placed
-                .plan
-                .stages
-                .iter()
-                .zip(&mut placed.loads)
-                .filter(|(stage, _)| stage.0 == device)
-            {
-                if std::mem::replace(load, Load::Absent) == Load::Asked {
-                    // A model that kills its worker must not go on doing so unasked.
-                    placed.wanted = false;
-                    loading.push(*model);
-                }
-            }
+        // A step that may have been waiting behind a load is not to blame.
+        if self.unloaded(device, reason) {
+            return;
         }
-        loading.dedup();
-        loading.retain(|model| {
-            self.step
-                .as_ref()
-                .is_none_or(|step| step.stage.model != *model)
-        });
-        present.extend(
-            loading
-                .into_iter()
-                .flat_map(|model| self.users_of(model))
-                .map(|ticket| (ticket, usize::MAX)),
-        );
-
         let error = failure(
             "It failed each time that it ran this request, so the request was given up. Other requests go on.",
         );
         for (ticket, end) in present {
             let entry = self.entry(ticket);
-            entry.report.recoveries += 1;
             entry.losses += 1;
             if entry.losses >= LOSSES_BEFORE_TRIAL
                 || entry.trial.is_some_and(|position| end > position)
@@ -194,10 +151,15 @@ impl Schedule {
     /// It starts again from its tokens, in case the cause was in cached pages.
     fn suspect(&mut self, (ticket, end): (Ticket, usize), error: Error) {
         let entry = entry_of(&mut self.requests, ticket);
+        let model = entry.job.model;
         if entry.trial.is_some() {
+            self.actions
+                .push(Action::Warn(model, error.message.clone()));
             return self.fail(ticket, error);
         }
-        entry.trial = Some(end.min(entry.job.tokens.len()) - 1);
+        let news = "A request runs again alone, to show whether it is the cause of a fault.";
+        self.actions.push(Action::Warn(model, news.into()));
+        entry.trial = Some(end - 1);
         entry.losses = 0;
         self.store.release(&mut entry.sequence);
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pilotlight_kernels::{Batch, Run};
 
-use super::{Action, Schedule, StageId, Ticket, entry_of};
+use super::{Action, Entry, Schedule, StageId, Ticket, entry_of};
 use crate::policy::batching::{Demand, share};
 use crate::state::ModelId;
 
@@ -30,8 +30,14 @@ impl Schedule {
             let (tickets, runs): (Vec<_>, Vec<_>) = self.reserve_runs(&group).into_iter().unzip();
             if !runs.is_empty() {
                 self.steps_started += 1;
-                for ticket in group {
-                    self.entry(ticket).last_step = self.steps_started;
+                let now = self.steps_started;
+                match self.entry(group[0]) {
+                    entry @ Entry { trial: Some(_), .. } => entry.last_step = now,
+                    _ => drop(
+                        self.models
+                            .entry(model)
+                            .and_modify(|placed| placed.last_step = now),
+                    ),
                 }
                 let step = Step {
                     stage: StageId { model, index: 0 },
@@ -56,8 +62,8 @@ impl Schedule {
         self.step = Some(step);
     }
 
-    /// The sets of requests that could share a step, the one that has waited longest first. A set is
-    /// those of one model, or one request on trial.
+    /// The sets of requests that could share a step, the most urgent first, and then the one that has
+    /// waited longest. A set is those of one model, or one request on trial.
     fn groups(&self) -> Vec<(ModelId, Vec<Ticket>)> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (ticket, entry) in self.requests.iter().take(self.max_running) {
@@ -73,16 +79,20 @@ impl Schedule {
             .into_iter()
             .map(|((model, _), tickets)| (model, tickets))
             .collect();
-        groups.sort_by_key(|(_, tickets)| {
-            tickets
-                .iter()
-                .map(|ticket| self.requests[ticket].last_step)
-                .max()
+        groups.sort_by_key(|(model, tickets)| {
+            let first = &self.requests[&tickets[0]];
+            (
+                tickets[0].priority,
+                first
+                    .trial
+                    .map_or(self.models[model].last_step, |_| first.last_step),
+            )
         });
         groups
     }
 
     fn reserve_runs(&mut self, group: &[Ticket]) -> Vec<(Ticket, Run)> {
+        group.iter().for_each(|ticket| self.catch_up(*ticket));
         let demands: Vec<_> = group.iter().map(|ticket| self.demand(*ticket)).collect();
         let shares = group
             .iter()
@@ -94,7 +104,7 @@ impl Schedule {
     }
 
     /// Looks in the cache before every step, since another request may have got further meanwhile.
-    fn demand(&mut self, ticket: Ticket) -> Demand {
+    fn catch_up(&mut self, ticket: Ticket) {
         let entry = entry_of(&mut self.requests, ticket);
         let tokens = &entry.job.tokens;
         // The cache has no logits, so it cannot stand in for a token that needs them.
@@ -109,9 +119,15 @@ impl Schedule {
             entry.report.cached += entry.sequence.length().saturating_sub(entry.reached);
             entry.reached = entry.reached.max(entry.sequence.length());
         }
+    }
+
+    fn demand(&self, ticket: Ticket) -> Demand<'_> {
+        let entry = &self.requests[&ticket];
+        let start = entry.sequence.length();
         Demand {
             priority: ticket.priority,
-            tokens: tokens.len() - entry.sequence.length(),
+            start,
+            pending: &entry.job.tokens[start..],
             scoring: entry.job.scoring,
             losses: entry.losses,
         }

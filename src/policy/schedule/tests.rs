@@ -8,6 +8,7 @@ use pilotlight_kernels::{Batch, Fault, PAGE_TOKENS, PageId};
 
 use super::*;
 use crate::api::{Code, Priority};
+use crate::policy::Plan;
 
 const MODEL: ModelId = ModelId(0);
 const CPU: DeviceId = DeviceId::Cpu;
@@ -22,6 +23,8 @@ struct World {
     wanted: HashMap<u64, usize>,
     answers: HashMap<u64, Result<Vec<u32>, Code>>,
     computed: usize,
+    /// The next this many workers die while they load.
+    dying_loads: u32,
 }
 
 fn next_token(tokens: &[u32]) -> u32 {
@@ -58,6 +61,7 @@ impl World {
             wanted: HashMap::new(),
             answers: HashMap::new(),
             computed: 0,
+            dying_loads: 0,
         };
         world.tell(Notice::Ready(CPU, world.generation));
         world.tell(Notice::Open {
@@ -87,6 +91,10 @@ impl World {
         while let Some(notice) = notices.pop_front() {
             for action in self.schedule.handle(notice) {
                 match action {
+                    Action::Load(..) if self.dying_loads > 0 => {
+                        self.dying_loads -= 1;
+                        notices.extend(self.replace_worker());
+                    }
                     Action::Load(_, stage) => {
                         notices.push_back(Notice::Loaded(self.generation, stage, Ok(())))
                     }
@@ -110,7 +118,7 @@ impl World {
                             Notice::Leave(ticket)
                         });
                     }
-                    Action::Unload(_) | Action::StartGrace { .. } => {}
+                    Action::Unload(_) | Action::Warn(..) | Action::StartGrace { .. } => {}
                 }
             }
         }
@@ -151,16 +159,24 @@ impl World {
         true
     }
 
-    fn kill(&mut self) {
+    fn replace_worker(&mut self) -> [Notice; 2] {
         self.strays
             .extend(self.step.take().map(|batch| (self.generation, batch)));
-        self.tell(Notice::Lost {
-            device: CPU,
-            reason: "killed".into(),
-            unavailable: false,
-        });
         self.generation.0 += 1;
-        self.tell(Notice::Ready(CPU, self.generation));
+        [
+            Notice::Lost {
+                device: CPU,
+                reason: "killed".into(),
+                unavailable: false,
+            },
+            Notice::Ready(CPU, self.generation),
+        ]
+    }
+
+    fn kill(&mut self) {
+        self.replace_worker()
+            .into_iter()
+            .for_each(|notice| self.tell(notice));
     }
 
     fn reap(&mut self) {
@@ -232,23 +248,84 @@ fn requests_that_arrive_together_compute_their_common_prefix_about_once() {
     for number in 0..8 {
         world.ask(
             number,
-            [prompt(0, 2000), prompt(9000 + number as u32, 5)].concat(),
+            [
+                prompt(0, 2000),
+                prompt(9000 + number as u32, 12 - number as usize),
+            ]
+            .concat(),
             1,
         );
     }
     while world.finish_step() {}
     assert_eq!(world.answers.len(), 8);
-    assert!(world.computed < 2000 + 8 * 20, "{}", world.computed);
+    assert!(world.computed < 2000 + 8 * 30, "{}", world.computed);
 }
 
 #[test]
-fn a_short_request_is_answered_in_the_next_step() {
-    let mut world = World::new(200, 8);
-    world.ask(0, prompt(0, 4000), 1);
-    world.ask(1, prompt(9000, 40), 1);
-    world.finish_step();
-    world.finish_step();
-    assert_eq!(world.answers.keys().collect::<Vec<_>>(), [&1]);
+fn a_short_request_gets_most_of_each_step_beside_a_long_one() {
+    for (length, steps) in [(40, 1), (200, 5)] {
+        let mut world = World::new(200, 8);
+        world.ask(0, prompt(0, 4000), 1);
+        world.ask(1, prompt(9000, length), 1);
+        (0..=steps).for_each(|_| _ = world.finish_step());
+        assert_eq!(world.answers.keys().collect::<Vec<_>>(), [&1]);
+    }
+}
+
+#[test]
+fn deaths_while_loading_are_held_against_the_model_and_not_its_requests() {
+    let mut world = World::new(100, 1);
+    world.ask(0, prompt(0, 20), 10);
+    world.ask(1, prompt(50, 20), 10);
+    while world.finish_step() {
+        world.dying_loads = 3;
+        world.kill();
+    }
+    assert_eq!(world.answers[&1], Ok(expected(&prompt(50, 20), 10)));
+
+    world.dying_loads = 4;
+    world.ask(2, prompt(0, 20), 10);
+    assert_eq!(world.answers[&2], Err(Code::BadModel));
+    assert!(
+        world
+            .schedule
+            .refusal(MODEL)
+            .is_some_and(|why| why.contains("killed"))
+    );
+    world.ask(3, prompt(0, 20), 1);
+    assert!(world.finish_step() && world.schedule.refusal(MODEL).is_none());
+}
+
+#[test]
+fn models_take_turns_unless_one_has_a_more_urgent_request() {
+    for (priority, turns) in [(Priority::Normal, 4), (Priority::High, 8)] {
+        let (mut world, model) = (World::new(100, 8), ModelId(1));
+        world.tell(Notice::Open {
+            model,
+            plan: Plan {
+                stages: vec![(CPU, 0..1)],
+            },
+            page_bytes: 1,
+        });
+        world.ask(0, prompt(0, 1000), 1);
+        world.tell(Notice::Submit(
+            Ticket {
+                priority,
+                number: 1,
+            },
+            Job {
+                model,
+                tokens: vec![5000; 2000],
+                scoring: false,
+            },
+        ));
+        assert_eq!(
+            (0..8)
+                .filter(|_| world.finish_step() && world.step_holds(5000))
+                .count(),
+            turns
+        );
+    }
 }
 
 #[test]

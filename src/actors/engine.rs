@@ -1,19 +1,17 @@
-//! The engine's door: all that a front end knows of the rest of the daemon.
+//! The engine's door. With `Client`, it is all that a front end knows of the rest of the daemon.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::address::Address;
+use super::client::ClientId;
 use super::engine_supervisor::Wiring;
-use super::request::Task;
-use super::{loader, scheduler};
-use crate::api::{Code, Error, Event, Request, RequestId, State, Status};
 
-/// Events that may wait for a client. Past this, the text of deltas is joined up instead.
-const EVENTS_BUFFERED: usize = 32;
+use super::{loader, scheduler};
+use crate::api::{Code, Error, RequestId, State, Status};
 
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
@@ -28,28 +26,14 @@ struct Shared {
     arrivals: AtomicU64,
     /// By front end.
     troubles: Mutex<BTreeMap<&'static str, String>>,
+    large_inputs: Arc<Semaphore>,
     stopping: watch::Sender<bool>,
 }
 
 struct Admitted {
-    client: Client,
+    client: ClientId,
     id: Option<RequestId>,
     cancel: Arc<Notify>,
-}
-
-/// Who sent a request, which decides what its cancels can reach.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Client {
-    /// One connection on this machine. It may cancel anyone's requests, but its own come first.
-    Local(u64),
-    /// Everyone behind a broker. They may cancel only what came that way.
-    Broker,
-}
-
-/// The events of one request. Dropping this cancels it.
-pub struct Events {
-    /// Absent once the last event has been taken.
-    receiver: Option<mpsc::Receiver<Event>>,
 }
 
 /// A request's place among those admitted, which it gives up when dropped.
@@ -69,55 +53,9 @@ impl Engine {
             admitted: Mutex::default(),
             arrivals: AtomicU64::new(0),
             troubles: Mutex::default(),
+            large_inputs: Arc::new(Semaphore::new(1)),
             stopping: watch::Sender::new(false),
         }))
-    }
-
-    /// Starts on a request, or on the error that it was read as.
-    pub fn submit(
-        &self,
-        client: Client,
-        id: Option<&RequestId>,
-        request: Result<Request, Error>,
-    ) -> Events {
-        let (events, receiver) = mpsc::channel(EVENTS_BUFFERED);
-        let at_once = match request {
-            Err(error) => Event::Error(error),
-            Ok(Request::Cancel) => match self.cancel(client, id) {
-                Some(event) => event,
-                None => return Events { receiver: None },
-            },
-            Ok(Request::Status) => {
-                let engine = self.clone();
-                tokio::spawn(async move {
-                    events
-                        .send(
-                            engine
-                                .status()
-                                .await
-                                .map_or_else(Event::Error, Event::Status),
-                        )
-                        .await
-                });
-                return Events {
-                    receiver: Some(receiver),
-                };
-            }
-            Ok(Request::Work(work)) => match self.admit(client, id) {
-                Ok(admission) => {
-                    tokio::spawn(Task::new(self.clone(), admission, events).run(*work));
-                    return Events {
-                        receiver: Some(receiver),
-                    };
-                }
-                Err(error) => Event::Error(error),
-            },
-        };
-        // The channel is new, so it has room.
-        let _ = events.try_send(at_once);
-        Events {
-            receiver: Some(receiver),
-        }
     }
 
     /// Says what keeps a front end from serving, or that nothing does. The status shows it, and
@@ -153,6 +91,12 @@ impl Engine {
         self.0.stopping.closed().await;
     }
 
+    /// Tokenizing a large input takes seconds and hundreds of megabytes, and cannot be interrupted, so
+    /// such inputs take turns.
+    pub(super) async fn turn_for_large_input(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.0.large_inputs).acquire_owned().await.ok()
+    }
+
     pub(super) fn loader(&self) -> &Address<loader::Message> {
         &self.0.loader
     }
@@ -161,7 +105,7 @@ impl Engine {
         &self.0.scheduler
     }
 
-    async fn status(&self) -> Result<Status, Error> {
+    pub(super) async fn status(&self) -> Result<Status, Error> {
         let mut status = self.scheduler().ask(scheduler::Message::Status).await?;
         if let Some(trouble) = self.loader().ask(loader::Message::Trouble).await? {
             status.state = State::Degraded;
@@ -177,7 +121,11 @@ impl Engine {
         Ok(status)
     }
 
-    fn admit(&self, client: Client, id: Option<&RequestId>) -> Result<Admission, Error> {
+    pub(super) fn admit(
+        &self,
+        client: ClientId,
+        id: Option<&RequestId>,
+    ) -> Result<Admission, Error> {
         let mut admitted = self.admitted();
         if admitted.len() >= self.0.capacity {
             let message = format!(
@@ -205,38 +153,18 @@ impl Engine {
         })
     }
 
-    /// A client's own request answers the cancel with its `done`, so that its id ends only once.
-    fn cancel(&self, client: Client, id: Option<&RequestId>) -> Option<Event> {
+    /// Cancels the requests with this id, of one client or of any. Tells whether there were some.
+    pub(super) fn cancel(&self, id: &RequestId, of: Option<ClientId>) -> bool {
         let admitted = self.admitted();
-        let named = || {
-            admitted
-                .values()
-                .filter(|request| request.id.as_ref() == id)
-        };
-        let own = named().any(|request| request.client == client);
-        let reached =
-            named().filter(|request| request.client == client || !own && client != Client::Broker);
-        match reached.map(|request| request.cancel.notify_one()).count() {
-            0 => Some(Event::Error(Error::bad_request(
-                "No request with this id is running. It may have ended already.",
-            ))),
-            _ if own => None,
-            _ => Some(Event::Cancelled),
-        }
+        let named = admitted
+            .values()
+            .filter(|request| request.id.as_ref() == Some(id));
+        let reached = named.filter(|request| of.is_none_or(|client| client == request.client));
+        reached.map(|request| request.cancel.notify_one()).count() > 0
     }
 
     fn admitted(&self) -> MutexGuard<'_, BTreeMap<u64, Admitted>> {
         lock(&self.0.admitted)
-    }
-}
-
-impl Events {
-    /// Gives exactly one last event, even if the request's task has panicked, and then nothing.
-    pub async fn next(&mut self) -> Option<Event> {
-        let event = self.receiver.as_mut()?.recv().await;
-        let event = event.unwrap_or_else(|| Event::Error(Error::interrupted()));
-        self.receiver.take_if(|_| event.is_last());
-        Some(event)
     }
 }
 

@@ -10,9 +10,10 @@
 //!     └── an actor for each front end
 //! ```
 //!
-//! Each request has a task of its own beside them. Front ends see only [`Engine`].
+//! Each request has a task of its own beside them. Front ends see only [`Engine`] and [`Client`].
 
 mod address;
+mod client;
 mod daemon;
 mod device;
 mod engine;
@@ -24,6 +25,7 @@ mod scheduler;
 mod shared_file;
 mod supervisor;
 
+pub use client::{Client, Events, Reach};
 pub use daemon::Daemon;
-pub use engine::{Client, Engine, Events};
+pub use engine::Engine;
 pub use front_end::FrontEnd;

@@ -1,6 +1,7 @@
 //! One line or message, as it arrives: plain text or JSON, well formed or not.
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, wrong};
@@ -10,6 +11,8 @@ use super::{Bytes, Code, Error, Request};
 /// The longest request, on any front end.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
 const MAX_ID_BYTES: usize = 256;
+/// More than any valid id or reply topic takes as JSON.
+const MAX_ADDRESS_BYTES: usize = 8192;
 
 /// The client's own name for a request, a string or a number, echoed on each event.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -72,7 +75,7 @@ impl Envelope {
             })?
         });
         self.read_address(&mut fields)?;
-        let request = read_request(&mut fields)?;
+        let request = read_request(&mut fields, bytes.len())?;
         if request == Request::Cancel && self.id.is_none() {
             return Err(Error::bad_request(
                 "A cancel needs the \"id\" of the request to end.",
@@ -115,7 +118,10 @@ impl Envelope {
             fn visit_map<A: serde::de::MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
                 while let Some(key) = map.next_key::<String>()? {
                     if key == "id" || key == "reply_to" {
-                        self.0.insert(key, map.next_value()?);
+                        // Measured before it is parsed, since a parsed list is many times its text.
+                        let text = map.next_value::<&RawValue>()?.get();
+                        let value = (text.len() <= MAX_ADDRESS_BYTES).then(|| text.parse().ok());
+                        self.0.extend(value.flatten().map(|value| (key, value)));
                     } else {
                         map.next_value::<serde::de::IgnoredAny>()?;
                     }
@@ -148,9 +154,13 @@ fn not_json(text: &str, error: &serde_json::Error) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::Work;
 
-    fn read(text: &str) -> Request {
-        Envelope::parse(text.as_bytes()).unwrap().request.unwrap()
+    fn read(text: &str) -> Work {
+        match Envelope::parse(text.as_bytes()).unwrap().request.unwrap() {
+            Request::Work(work) => Work { bytes: 0, ..*work },
+            other => panic!("{other:?}"),
+        }
     }
 
     fn refusal(text: &str) -> String {

@@ -14,7 +14,7 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TIMEOUT_SECONDS: f32 = 604_800.0;
 
-pub(super) fn read_request(fields: &mut Fields) -> Result<Request, Error> {
+pub(super) fn read_request(fields: &mut Fields, bytes: usize) -> Result<Request, Error> {
     let purpose = match fields.word("op")?.map(|op| op.to_lowercase()).as_deref() {
         None => Purpose::Generate(read_generate(fields)?),
         Some("render") => Purpose::Render,
@@ -39,6 +39,7 @@ pub(super) fn read_request(fields: &mut Fields) -> Result<Request, Error> {
     Ok(Request::Work(Box::new(Work {
         model: fields.word("model")?,
         input,
+        bytes,
         purpose,
         priority: match fields
             .word("priority")?

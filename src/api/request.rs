@@ -17,6 +17,8 @@ pub enum Request {
 pub struct Work {
     pub model: Option<String>,
     pub input: Input,
+    /// The length of the request as it came, which tells how costly its input is to read.
+    pub bytes: usize,
     pub purpose: Purpose,
     pub priority: Priority,
     pub timeout: Option<Duration>,

@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 use super::pull::pull_with_progress;
 use super::settings::Settings;
 use super::{Outcome, serve};
-use crate::actors::{self, Daemon};
+use crate::actors::Daemon;
 use crate::api::{Event, Reply};
 use crate::config::Config;
 use crate::frontends::socket;
@@ -79,11 +79,7 @@ impl Target {
         let daemon = runtime.block_on(async {
             let daemon = serve::start(config, Vec::new()).await?;
             let theirs = tokio::net::UnixStream::from_std(theirs)?;
-            tokio::spawn(socket::serve_connection(
-                daemon.engine().clone(),
-                actors::Client::Local(0),
-                theirs,
-            ));
+            tokio::spawn(socket::serve_connection(daemon.engine().clone(), theirs));
             Outcome::Ok(daemon)
         })?;
         Ok(Connection {

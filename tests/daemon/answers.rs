@@ -81,6 +81,17 @@ fn plain_lines_get_plain_answers_in_order_after_the_sending_half_closes() {
 }
 
 #[test]
+fn a_file_of_indented_json_is_one_request() {
+    let daemon = Daemon::serving(Tiny::reciting("Hi!").bytes(), &[]);
+    let request = json!({"id": 1, "messages": [{"role": "user", "content": "hello"}]});
+    let mut client = daemon.connect();
+    client.write(format!("{request:#}\n").replace('\n', "\r\n"));
+    assert_eq!(client.event()["text"], "Hi!");
+    client.write("{\n");
+    assert_eq!(client.event()["code"], "bad_request");
+}
+
+#[test]
 fn streams_are_cut_only_between_characters_and_at_stop_strings() {
     let daemon = Daemon::serving(Tiny::reciting("a😀bcde").bytes(), &[]);
     for (settings, text, finish) in [
@@ -162,7 +173,7 @@ fn a_short_request_does_not_wait_behind_a_long_prompt() {
     let mut client =
         daemon.begin(&json!({"id": "long", "raw": words(0, 400_000), "max_tokens": 1}));
     daemon.wait_for_load(1, 0);
-    client.send(&json!({"id": "short", "prompt": "hi", "max_tokens": 5}));
+    client.send(&json!({"id": "short", "raw": words(1, 200), "max_tokens": 5}));
     assert_eq!(client.event()["id"], "short");
 }
 

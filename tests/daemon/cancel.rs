@@ -58,10 +58,15 @@ fn a_cancel_prefers_its_own_connections_request_and_can_reach_anothers() {
     let cancel = json!({"op": "cancel", "id": "1"});
     client.send(&cancel);
     assert_eq!(client.last()["finish"], "cancelled");
-    daemon.wait_for_load(1, 0);
-
+    // As if this cancel had crossed that `done`.
     client.send(&cancel);
-    assert_eq!(client.event(), json!({"id": "1", "event": "cancelled"}));
+    client.send(&json!({"op": "status"}));
+    assert_eq!(client.event()["running"], 1);
+
+    assert_eq!(
+        daemon.ask(cancel.clone()),
+        json!({"id": "1", "event": "cancelled"})
+    );
     assert_eq!(other.last()["finish"], "cancelled");
     assert_error(
         &daemon.ask(cancel),

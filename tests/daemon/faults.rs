@@ -52,10 +52,9 @@ fn twenty_kills_change_no_answer() {
     assert_eq!(daemon.status()["state"], "ok");
 }
 
-/// Holds a process as a driver holds one that is stuck: once killed, its parent cannot reap it.
-fn keep_from_being_reaped(pid: u32) {
-    // SAFETY: seizing takes no pointers, and leaves the process running.
-    let outcome = unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0_usize, 0_usize) };
+fn trace(request: libc::c_uint, pid: u32) {
+    // SAFETY: the requests used here take no pointers.
+    let outcome = unsafe { libc::ptrace(request, pid, 0_usize, 0_usize) };
     assert_eq!(outcome, 0);
 }
 
@@ -63,7 +62,8 @@ fn keep_from_being_reaped(pid: u32) {
 fn a_stopped_worker_that_cannot_be_reaped_is_replaced_and_the_daemon_still_stops() {
     let mut daemon = Daemon::babbling(&[]);
     let worker = daemon.worker();
-    keep_from_being_reaped(worker);
+    // A traced process cannot be reaped by its parent, like one that is stuck in a driver.
+    trace(libc::PTRACE_SEIZE, worker);
     let request = merged(request(1), json!({"max_tokens": 3000}));
     let mut client = daemon.begin(&request);
     client.event();
@@ -72,7 +72,7 @@ fn a_stopped_worker_that_cannot_be_reaped_is_replaced_and_the_daemon_still_stops
     let done = client.last();
     assert_eq!(done["recoveries"], 1);
     assert_eq!(done["text"], daemon.ask(request)["text"]);
-    assert!(daemon.log().contains("made no progress"));
+    assert!(daemon.log().contains("made no progress for 5 seconds"));
     assert!(has_ended(worker) && std::path::Path::new(&format!("/proc/{worker}")).exists());
     assert!(daemon.stop(Signal::TERM).success());
 }
@@ -88,14 +88,29 @@ fn a_worker_that_is_stopped_while_idle_is_replaced_too() {
 
 #[test]
 fn no_worker_outlives_the_daemon() {
-    for arguments in [&[][..], &["--set", "worker.wrapper=nice -n 1"]] {
+    let forking = r#"worker.wrapper=["sh", "-c", "\"$@\"; exit $?", "sh"]"#;
+    for arguments in [&[][..], &["--set", forking]] {
         let mut daemon = Daemon::babbling(arguments);
-        let worker = daemon.worker();
-        // A stopped one cannot even notice that its socket has closed.
-        signal(worker, Signal::STOP);
+        let child = daemon.worker();
+        let grandchild = child_of(child);
+        assert_eq!(grandchild.is_some(), !arguments.is_empty());
+        let worker = grandchild.unwrap_or(child);
+        // Frozen, it cannot notice that its socket has closed. SIGSTOP would not do: the kernel
+        // hangs up on a stopped process group that loses its parent.
+        trace(libc::PTRACE_SEIZE, worker);
+        trace(libc::PTRACE_INTERRUPT, worker);
         daemon.stop(Signal::KILL);
         wait_for("the worker to end", || has_ended(worker).then_some(()));
     }
+}
+
+fn child_of(parent: u32) -> Option<u32> {
+    let processes = std::fs::read_dir("/proc").unwrap().flatten();
+    let mut pids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.find(|pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/status"))
+            .is_ok_and(|status| status.contains(&format!("PPid:\t{parent}\n")))
+    })
 }
 
 #[test]

@@ -44,19 +44,17 @@ fn check(model: &Path) {
     );
 
     let daemon = start(&[]);
-    let mut others: Vec<_> = (1..8)
-        .map(|seed| daemon.begin(&request(seed, 9 * seed as usize)))
-        .collect();
+    // They outlast the subject, so every one of its steps is shared with all seven.
+    let lasting = |seed| merged(request(seed, 9 * seed as usize), json!({"max_tokens": -1}));
+    let others: Vec<_> = (1..8).map(|seed| daemon.begin(&lasting(seed))).collect();
+    daemon.wait_for_load(7, 0);
     let (mut among, mut scored) = (daemon.begin(&subject), daemon.begin(&score));
     assert_eq!(
         (&among.last()["text"], &scored.last()),
         (&alone["text"], &scores)
     );
-    assert!(
-        others
-            .iter_mut()
-            .all(|other| other.last()["finish"] == "length")
-    );
+    assert_eq!(daemon.status()["running"], 7);
+    drop(others);
 
     for setting in ["cpu.threads=2", "cpu.threads=3", "devices.use=cpu,cpu"] {
         let daemon = start(&["--set", setting]);
@@ -112,4 +110,20 @@ fn three_shards_give_what_the_whole_file_does() {
     let scores = Daemon::start(home, &shards[1], &[]).ask(score.clone());
     assert_eq!(scores["event"], "scores");
     assert_eq!(scores, Daemon::babbling(&[]).ask(score));
+}
+
+#[test]
+fn replacing_any_shard_loads_the_model_again() {
+    let (home, elsewhere) = (Home::new(), Home::new());
+    let shards = Tiny::babbling().write_shards(&home.path(""));
+    let daemon = Daemon::start(home, &shards[0], &[]);
+    let score = json!({"op": "score", "raw": words(0, 50)});
+    let before = daemon.ask(score.clone());
+    std::fs::rename(
+        &Tiny::reciting("x").write_shards(&elsewhere.path(""))[2],
+        &shards[2],
+    )
+    .unwrap();
+    let after = daemon.ask(score);
+    assert!(after["event"] == "scores" && after != before);
 }

@@ -49,13 +49,19 @@ impl Broker {
         broker
     }
 
-    /// With no persistence, so a restart forgets everything.
     fn start(&mut self) {
+        self.start_with("");
+    }
+
+    /// With no persistence, so a restart forgets everything. Under root it stays root, which can read
+    /// the test's private folder.
+    fn start_with(&mut self, settings: &str) {
         self.process = None;
-        let config = self.home.write(
-            "mosquitto.conf",
-            format!("listener {} 127.0.0.1\nallow_anonymous true\n", self.port),
+        let config = format!(
+            "listener {} 127.0.0.1\nallow_anonymous true\nuser root\n{settings}",
+            self.port
         );
+        let config = self.home.write("mosquitto.conf", config);
         let process = Command::new("mosquitto")
             .arg("-c")
             .arg(config)
@@ -328,4 +334,24 @@ fn the_broker_cancels_only_its_own_requests_and_hears_of_a_stop() {
     assert_eq!(replies.event()["finish"], "cancelled");
     daemon.stop(Signal::TERM);
     assert_error(&replies.event(), "interrupted", "stopped");
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn a_reply_that_the_brokers_access_list_refuses_is_reported() {
+    let mut broker = Broker::new();
+    let rules = broker.home.write(
+        "rules",
+        format!("topic subscribed\ntopic {REQUEST}\ntopic {AVAILABILITY}\n"),
+    );
+    broker.start_with(&format!("acl_file {}\n", rules.display()));
+    let daemon = broker.online_daemon(&[]);
+    broker.publish(REQUEST, "hi", &[]);
+    let note = wait_for("a note", || {
+        daemon.status()["notes"][0].as_str().map(str::to_owned)
+    });
+    assert!(
+        note.contains("NotAuthorized") && daemon.log().contains(&note),
+        "{note}"
+    );
 }

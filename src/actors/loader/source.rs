@@ -7,7 +7,7 @@ use crate::api::{Code, Error};
 use crate::config::Config;
 use crate::library::{Library, ModelName, names_a_file};
 use crate::model::Problem;
-use crate::model::gguf::parse_shard_name;
+use crate::model::gguf::{parse_shard_name, shards_by_name};
 
 /// A model's file, as it is at this moment.
 #[derive(Clone, PartialEq)]
@@ -16,8 +16,8 @@ pub struct Source {
     pub path: PathBuf,
     /// It is the model that the config names.
     pub configured: bool,
-    /// Its inode, length and time of change.
-    stamp: (u64, u64, i64, i64),
+    /// The inode, length and time of change of each shard that is there.
+    stamps: Vec<(u64, u64, i64, i64)>,
 }
 
 #[derive(Clone)]
@@ -48,9 +48,11 @@ impl Finder {
                 .map(|entry| (entry.name, entry.path))?,
             (_, None) => self.only_model()?,
         };
-        let file = path
-            .metadata()
+        path.metadata()
             .map_err(|error| Problem::from(error).in_file(&path))?;
+        let files = shards_by_name(&path)
+            .into_iter()
+            .filter_map(|shard| shard.metadata().ok());
         let is_default = |default: &str| {
             self.library
                 .find(default)
@@ -58,7 +60,9 @@ impl Finder {
         };
         Ok(Source {
             configured: configured || self.configured.as_deref().is_some_and(is_default),
-            stamp: (file.ino(), file.len(), file.mtime(), file.mtime_nsec()),
+            stamps: files
+                .map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
+                .collect(),
             name,
             path,
         })

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use super::engine::{Admission, Engine};
 use super::loader::{self, Model};
@@ -16,6 +17,9 @@ use crate::policy::{Job, Ticket};
 use crate::text::{self, Prompt};
 use generation::Generation;
 use seat::Seat;
+
+/// Above any everyday prompt, and tokenized in some tens of milliseconds.
+const LARGE_INPUT_BYTES: usize = 128 << 10;
 
 pub struct Task {
     engine: Engine,
@@ -79,7 +83,16 @@ impl Task {
             .await??;
         let from_chat = matches!(work.input, Input::Chat(_));
         let reader = Arc::clone(&model);
-        let prompt = off_task(move || read_input(&reader, work.input)).await??;
+        let turn = match work.bytes {
+            ..LARGE_INPUT_BYTES => None,
+            _ => self.engine.turn_for_large_input().await,
+        };
+        let prompt = off_task(move || {
+            // Held by the work itself, which outlasts a cancelled task.
+            let _turn = turn;
+            read_input(&reader, work.input)
+        })
+        .await??;
 
         match work.purpose {
             Purpose::Render => Ok(Answered::With(Event::Rendered {
@@ -216,11 +229,15 @@ fn check_length(model: &Model, length: usize, room: usize) -> Result<(), Error> 
     Ok(())
 }
 
-/// Runs blocking work where it holds up no actor. A panic in it is an error for the caller alone.
+/// Runs blocking work where it holds up no actor. A panic in it is an error for the caller alone. If
+/// the caller leaves before the work has started, it never does.
 pub async fn off_task<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work)
+    let mut task = JoinSet::new();
+    task.spawn_blocking(work);
+    task.join_next()
         .await
-        .map_err(|_| Error::interrupted())
+        .and_then(Result::ok)
+        .ok_or_else(Error::interrupted)
 }

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use rumqttc::Outgoing;
 use rumqttc::v5::mqttbytes::QoS;
-use rumqttc::v5::mqttbytes::v5::{LastWill, Packet, Publish, SubscribeReasonCode};
+use rumqttc::v5::mqttbytes::v5::{LastWill, Packet, PubAckReason, Publish, SubscribeReasonCode};
 use rumqttc::v5::{AsyncClient, Event, EventLoop, MqttOptions};
 use tokio::task::JoinSet;
 
-use crate::actors::{Client, Engine, FrontEnd};
+use crate::actors::{Client, Engine, FrontEnd, Reach};
 use crate::api::Envelope;
 use crate::config::{Broker, Mqtt, Node};
 use crate::host;
@@ -22,6 +22,7 @@ use publisher::{Destination, OFFLINE, Publisher};
 use topics::Topics;
 
 const NAME: &str = "MQTT front end";
+const PUBLISHING: &str = "MQTT publishing";
 /// Far above the limit on a request, so that one too large gets an error instead of silence.
 const MAX_PACKET_BYTES: u32 = 64 << 20;
 /// Requests whose replies have not gone out. Past this not even `busy` could be sent.
@@ -37,6 +38,7 @@ pub fn front_end(config: &Mqtt) -> Option<FrontEnd> {
     Some(FrontEnd::new(NAME, move |engine| {
         let (client, connection) = AsyncClient::new(options(&broker, &node, &topics), 64);
         let session = Session {
+            client: Client::new(engine.clone(), Reach::Own),
             engine,
             broker: broker.clone(),
             publisher: Publisher::new(client, Arc::clone(&topics)),
@@ -68,6 +70,8 @@ fn options(broker: &Broker, node: &str, topics: &Topics) -> MqttOptions {
 
 struct Session {
     engine: Engine,
+    /// Everyone behind the broker.
+    client: Client,
     broker: Broker,
     topics: Arc<Topics>,
     publisher: Publisher,
@@ -152,6 +156,19 @@ impl Session {
                 );
                 self.engine.report(NAME, Some(trouble));
             }
+            Packet::PubAck(ack) => {
+                let refused = !matches!(
+                    ack.reason,
+                    PubAckReason::Success | PubAckReason::NoMatchingSubscribers
+                );
+                let trouble = || {
+                    format!(
+                        "The broker refused a message ({:?}). In its access list, let Pilotlight write {}/# and {}.",
+                        ack.reason, self.topics.reply, self.topics.availability
+                    )
+                };
+                self.engine.report(PUBLISHING, refused.then(trouble));
+            }
             Packet::Publish(message) => self.take_request(message),
             _ => {}
         }
@@ -196,7 +213,7 @@ impl Session {
                 }
             }
         }
-        let events = self.engine.submit(Client::Broker, id.as_ref(), request);
+        let events = self.client.submit(id.as_ref(), request);
         let destination = Destination {
             topic,
             correlation: properties.correlation_data.map(Vec::from),

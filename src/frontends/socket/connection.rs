@@ -4,25 +4,24 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::{Mutex, oneshot};
 use tokio::task::JoinSet;
 
-use crate::actors::{Client, Engine, Events};
-use crate::api::{Envelope, Event, MAX_REQUEST_BYTES, Purpose, Reply, Request, RequestId};
+use super::lines::read_request;
+use crate::actors::{Client, Engine, Events, Reach};
+use crate::api::{Envelope, Event, Purpose, Reply, Request, RequestId};
 
 /// With this many requests unanswered, a connection is not read from, which bounds what a client
 /// that does not read can make the daemon hold.
 const MAX_UNANSWERED: usize = 256;
-/// A line is kept up to here, which is enough to show that it is too long.
-const LINE_LIMIT: u64 = MAX_REQUEST_BYTES as u64 + 1024;
 
 type Writer = Arc<Mutex<OwnedWriteHalf>>;
 
 /// Returns when the client has closed the connection, or has stopped sending and has its answers.
-pub async fn serve(engine: Engine, client: Client, stream: UnixStream) {
+pub async fn serve(engine: Engine, stream: UnixStream) {
     let watched = stream
         .as_fd()
         .try_clone_to_owned()
@@ -30,7 +29,7 @@ pub async fn serve(engine: Engine, client: Client, stream: UnixStream) {
     match watched {
         // Dropping the conversation cancels its requests.
         Ok(watched) => tokio::select! {
-            () = converse(engine, client, stream) => {}
+            () = converse(engine, stream) => {}
             _ = hung_up(&watched) => {}
         },
         Err(error) => log::warn!("A connection was dropped: {error}."),
@@ -51,9 +50,10 @@ async fn hung_up(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-async fn converse(engine: Engine, client: Client, stream: UnixStream) {
+async fn converse(engine: Engine, stream: UnixStream) {
     let (reader, writer) = stream.into_split();
     let (mut reader, writer) = (BufReader::new(reader), Arc::new(Mutex::new(writer)));
+    let mut client = Client::new(engine.clone(), Reach::Anyone);
     let mut answers = JoinSet::new();
     let mut last_unnamed = None;
     loop {
@@ -62,7 +62,7 @@ async fn converse(engine: Engine, client: Client, stream: UnixStream) {
             answers.join_next().await;
         }
         let line = tokio::select! {
-            line = read_line(&mut reader) => line,
+            line = read_request(&mut reader) => line,
             () = engine.stopping() => break,
         };
         let Ok(Some(line)) = line else { break };
@@ -86,10 +86,7 @@ async fn converse(engine: Engine, client: Client, stream: UnixStream) {
         let (finished, next_turn) = oneshot::channel::<()>();
         let in_order = id.is_none() && !matches!(request, Ok(Request::Status));
         let turn = in_order.then(|| last_unnamed.replace(next_turn)).flatten();
-        let (events, writer) = (
-            engine.submit(client, id.as_ref(), request),
-            Arc::clone(&writer),
-        );
+        let (events, writer) = (client.submit(id.as_ref(), request), Arc::clone(&writer));
         answers.spawn(async move {
             if let Some(turn) = turn {
                 let _ = turn.await;
@@ -100,19 +97,6 @@ async fn converse(engine: Engine, client: Client, stream: UnixStream) {
         });
     }
     while answers.join_next().await.is_some() {}
-}
-
-/// The next line, or nothing at the end. What is past [`LINE_LIMIT`] is skipped.
-async fn read_line(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<Vec<u8>>> {
-    let mut line = Vec::new();
-    let mut cut = reader.take(LINE_LIMIT).read_until(b'\n', &mut line).await? as u64 == LINE_LIMIT
-        && !line.ends_with(b"\n");
-    while cut {
-        let mut skipped = Vec::new();
-        cut = reader.take(1 << 16).read_until(b'\n', &mut skipped).await? > 0
-            && !skipped.ends_with(b"\n");
-    }
-    Ok((!line.is_empty()).then_some(line))
 }
 
 async fn write_events(

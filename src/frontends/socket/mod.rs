@@ -1,6 +1,7 @@
 //! The Unix socket: one request a line, and one event a line.
 
 mod connection;
+mod lines;
 mod listener;
 
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
-use crate::actors::{Client, Engine, FrontEnd};
+use crate::actors::{Engine, FrontEnd};
 use crate::api::{Code, Error, Event, Reply};
 pub use connection::serve as serve_connection;
 pub use listener::Listener;
@@ -23,7 +24,7 @@ pub fn front_end(listener: Listener) -> FrontEnd {
 
 async fn serve(listener: Arc<Listener>, engine: Engine) {
     let mut connections = JoinSet::new();
-    for number in 0.. {
+    loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             Some(_) = connections.join_next() => continue,
@@ -43,11 +44,7 @@ async fn serve(listener: Arc<Listener>, engine: Engine) {
                     .write_all(format!("{}\n", reply.to_json()).as_bytes())
                     .await;
             }
-            Ok(stream) => drop(connections.spawn(serve_connection(
-                engine.clone(),
-                Client::Local(number),
-                stream,
-            ))),
+            Ok(stream) => drop(connections.spawn(serve_connection(engine.clone(), stream))),
             Err(error) => {
                 log::warn!("The socket cannot take a connection: {error}.");
                 // Usually too many open files, which only time can mend.

@@ -139,15 +139,25 @@ fn shard_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, Problem
             remedy: "Merge them with llama-gguf-split.".into(),
         });
     }
+    let shards = shards_by_name(path);
+    if shards.len() as u64 == count {
+        Ok(shards)
+    } else {
+        Err(Problem::RenamedShard(count))
+    }
+}
+
+/// The files that a model has, to judge by the name of one of them.
+pub fn shards_by_name(path: &Path) -> Vec<PathBuf> {
     match path
         .file_name()
         .and_then(|name| parse_shard_name(name.to_str()?))
     {
-        Some((stem, _, named_count)) if named_count == count => {
+        Some((stem, _, count @ 2..=MAX_SHARDS)) => {
             let name =
                 |number| path.with_file_name(format!("{stem}-{number:05}-of-{count:05}.gguf"));
-            Ok((1..=count).map(name).collect())
+            (1..=count).map(name).collect()
         }
-        _ => Err(Problem::RenamedShard(count)),
+        _ => vec![path.to_owned()],
     }
 }

@@ -1,0 +1,113 @@
+//! One sender of requests, as the engine knows it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::mpsc;
+
+use super::Engine;
+use super::request::Task;
+use crate::api::{Error, Event, Request, RequestId};
+
+/// Events that may wait for a client. Past this, the text of deltas is joined up instead.
+const EVENTS_BUFFERED: usize = 32;
+/// Enough to cover the time that a cancel and the `done` that it crosses are both under way.
+const IDS_REMEMBERED: usize = 1024;
+
+pub struct Client {
+    engine: Engine,
+    id: ClientId,
+    reach: Reach,
+    /// The ids of its latest requests, whether or not they have ended.
+    recent: VecDeque<RequestId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct ClientId(u64);
+
+/// Whose requests a client may cancel.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Own,
+    /// Anyone's, by an id that it has not used itself.
+    Anyone,
+}
+
+/// The events of one request. Dropping this cancels it.
+pub struct Events {
+    /// Absent once the last event has been taken.
+    receiver: Option<mpsc::Receiver<Event>>,
+}
+
+impl Client {
+    pub fn new(engine: Engine, reach: Reach) -> Self {
+        static CLIENTS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            engine,
+            id: ClientId(CLIENTS.fetch_add(1, Ordering::Relaxed)),
+            reach,
+            recent: VecDeque::new(),
+        }
+    }
+
+    /// Starts on a request, or on the error that it was read as.
+    pub fn submit(&mut self, id: Option<&RequestId>, request: Result<Request, Error>) -> Events {
+        let (events, receiver) = mpsc::channel(EVENTS_BUFFERED);
+        // The channel is new, so it has room, and its receiver is still here.
+        let answer = |event| drop(events.try_send(event));
+        match request {
+            Err(error) => answer(Event::Error(error)),
+            Ok(Request::Cancel) => match id.and_then(|id| self.cancel(id)) {
+                Some(event) => answer(event),
+                None => return Events { receiver: None },
+            },
+            Ok(Request::Status) => {
+                let engine = self.engine.clone();
+                tokio::spawn(async move {
+                    let status = engine.status().await;
+                    events
+                        .send(status.map_or_else(Event::Error, Event::Status))
+                        .await
+                });
+            }
+            Ok(Request::Work(work)) => {
+                self.recent.truncate(IDS_REMEMBERED - 1);
+                id.into_iter()
+                    .for_each(|id| self.recent.push_front(id.clone()));
+                match self.engine.admit(self.id, id) {
+                    Ok(admission) => drop(tokio::spawn(
+                        Task::new(self.engine.clone(), admission, events).run(*work),
+                    )),
+                    Err(error) => answer(Event::Error(error)),
+                }
+            }
+        }
+        Events {
+            receiver: Some(receiver),
+        }
+    }
+
+    /// The cancel of a client's own request has no answer but that request's last event, even one
+    /// that is already on its way. So its id ends only once, and nobody else's `1` is touched.
+    fn cancel(&self, id: &RequestId) -> Option<Event> {
+        if self.engine.cancel(id, Some(self.id)) || self.recent.contains(id) {
+            None
+        } else if self.reach == Reach::Anyone && self.engine.cancel(id, None) {
+            Some(Event::Cancelled)
+        } else {
+            Some(Event::Error(Error::bad_request(
+                "No request with this id is running. It may have ended already.",
+            )))
+        }
+    }
+}
+
+impl Events {
+    /// Gives exactly one last event, even if the request's task has panicked, and then nothing.
+    pub async fn next(&mut self) -> Option<Event> {
+        let event = self.receiver.as_mut()?.recv().await;
+        let event = event.unwrap_or_else(|| Event::Error(Error::interrupted()));
+        self.receiver.take_if(|_| event.is_last());
+        Some(event)
+    }
+}

@@ -160,9 +160,11 @@ fn with_quant<'a>(offers: &'a [Offer], quant: &Quant) -> Vec<&'a Offer<'a>> {
         found = labelled(Quant::plain);
     }
     // Some repos hold one model twice, whole and split.
-    if found.iter().all(|offer| offer.stem() == found[0].stem()) {
-        found.sort_by_key(|offer| offer.files.len());
-        found.truncate(1);
+    let whole = found.iter().find(|offer| !offer.is_split());
+    if let Some(&whole) = whole
+        && (found.iter()).all(|offer| offer.path == whole.path || offer.is_split_form_of(whole))
+    {
+        return vec![whole];
     }
     found
 }
@@ -178,9 +180,23 @@ impl Offer<'_> {
         self.quant.as_ref().is_none_or(Quant::is_computable)
     }
 
-    fn stem(&self) -> &str {
-        let name = file_name(self.path);
-        parse_shard_name(name).map_or(name.trim_end_matches(".gguf"), |(stem, ..)| stem)
+    fn is_split(&self) -> bool {
+        parse_shard_name(self.path).is_some()
+    }
+
+    /// Shards lie beside the whole file, or in a folder there that is named after it or its quant.
+    /// Any other folder, such as `13B`, may be all that tells two models apart.
+    fn is_split_form_of(&self, whole: &Offer) -> bool {
+        let (Some((split, ..)), Some(stem)) = (
+            parse_shard_name(self.path),
+            whole.path.strip_suffix(".gguf"),
+        ) else {
+            return false;
+        };
+        let name = file_name(stem);
+        let beside = stem.strip_suffix(name).unwrap_or_default();
+        let is_in = |folder: &str| split.eq_ignore_ascii_case(&format!("{beside}{folder}/{name}"));
+        split == stem || is_in(name) || whole.quant.iter().map(Quant::as_str).any(is_in)
     }
 
     fn variant(&self, offers: &[Offer]) -> Variant {
@@ -288,8 +304,8 @@ mod tests {
     #[test]
     fn any_shard_means_all_of_them_unless_the_whole_file_is_there() {
         let [one, two] = [
-            "q/m-Q8_0-00001-of-00002.gguf",
-            "q/m-Q8_0-00002-of-00002.gguf",
+            "Q8_0/m-Q8_0-00001-of-00002.gguf",
+            "Q8_0/m-Q8_0-00002-of-00002.gguf",
         ];
         let split = format!("o/r:Q8_0 = {one} {two}");
         assert_eq!(outcome(&format!("o/r/{two}"), &[one, two]), split);
@@ -298,6 +314,26 @@ mod tests {
             "o/r:Q8_0 = m-Q8_0.gguf"
         );
         assert!(outcome("o/r", &[two]).contains(one));
+    }
+
+    #[test]
+    fn only_the_whole_and_the_split_form_of_one_model_are_merged() {
+        let whole = "7B/m-q4_0.gguf";
+        for folder in ["7B", "7B/Q4_0", "7B/m-q4_0"] {
+            let split = format!("{folder}/m-q4_0-00001-of-00001.gguf");
+            assert_eq!(
+                outcome("o/r", &[whole, &split]),
+                format!("o/r:Q4_0 = {whole}")
+            );
+        }
+        for pair in [
+            ["13B/m-q4_0.gguf", whole],
+            ["13B/m-q4_0-00001-of-00001.gguf", whole],
+            ["13B/m-q4_0-00001-of-00001.gguf", "m-q4_0.gguf"],
+        ] {
+            let message = outcome("o/r", &pair);
+            assert!(message.contains(&pair.join(", ")), "{message}");
+        }
     }
 
     #[test]

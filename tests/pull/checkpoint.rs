@@ -7,8 +7,7 @@ use serde_json::{Map, Value, json};
 
 const VOCABULARY: usize = 288;
 const WIDTH: usize = 64;
-/// No multiple of 32, so that one matrix cannot be Q8_0.
-const NEURONS: usize = 80;
+const NEURONS: usize = 96;
 const HEADS: usize = 4;
 const KV_HEADS: usize = 2;
 const LAYERS: usize = 2;

@@ -73,6 +73,8 @@ fn another_quant_is_refused_with_the_choices() {
 fn what_the_small_files_rule_out_is_refused_before_the_weights_are_fetched() {
     let mut other = Checkpoint::llama3();
     other.config["architectures"] = json!(["FalconForCausalLM"]);
+    let mut ragged = Checkpoint::llama3();
+    ragged.config["intermediate_size"] = json!(80);
     let mut biased = Checkpoint::mistral();
     biased
         .shapes
@@ -85,6 +87,7 @@ fn what_the_small_files_rule_out_is_refused_before_the_weights_are_fetched() {
     let shard = "model-00002-of-00003.safetensors";
     for (files, named) in [
         (other.files(), "FalconForCausalLM"),
+        (ragged.files(), "intermediate_size is 80"),
         (biased.files(), "q_proj.bias"),
         (without("tokenizer.model"), "lacks a tokenizer.model"),
         (without(shard), shard),
@@ -119,9 +122,9 @@ fn weights_that_do_not_fit_the_config_are_named() {
     };
     refused(&changed(|model| model.dtype = "I32")).says("is stored as I32");
     refused(&changed(|model| {
-        model.config["intermediate_size"] = json!(96)
+        model.config["intermediate_size"] = json!(128)
     }))
-    .says("gate_proj.weight has the shape [80, 64], where config.json implies [96, 64]");
+    .says("gate_proj.weight has the shape [96, 64], where config.json implies [128, 64]");
     refused(&changed(|model| {
         model.config["tie_word_embeddings"] = json!(false)
     }))

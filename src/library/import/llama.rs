@@ -1,6 +1,6 @@
 //! The Llama family: from `config.json` to GGUF's keys and tensors.
 
-use pilotlight_kernels::Format;
+use pilotlight_kernels::{Format, WIDTH_MULTIPLE};
 use serde::Deserialize;
 
 use super::rope::{Rope, Scaling};
@@ -49,6 +49,7 @@ struct Shape {
 pub fn blueprint(config: &Config, format: Format) -> Result<Blueprint, ImportError> {
     config.check_features()?;
     let shape = config.shape()?;
+    shape.check_rows()?;
     let mut notes = Vec::new();
     // Where the config is silent, the defaults are those of the transformers library.
     let mut context = config.max_position_embeddings.unwrap_or(2048);
@@ -143,6 +144,25 @@ impl Config {
 }
 
 impl Shape {
+    /// The engine would refuse these matrices in any format.
+    fn check_rows(&self) -> Result<(), ImportError> {
+        for (key, values) in [
+            ("hidden_size", self.width),
+            ("intermediate_size", self.neurons),
+            (
+                "num_attention_heads times head_dim",
+                self.heads * self.head_size,
+            ),
+        ] {
+            if !values.is_multiple_of(WIDTH_MULTIPLE as u64) {
+                return Err(ImportError::Unsupported(format!(
+                    "rows that are no multiple of {WIDTH_MULTIPLE} ({key} is {values})"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     fn recipes(&self, format: Format, tied: bool) -> Vec<Recipe> {
         let Self {
             width,

@@ -27,11 +27,10 @@ pub enum Origin {
 }
 
 impl Recipe {
-    /// Names lack their `.weight`. A matrix takes `format` if its rows fit; a vector stays F32.
+    /// Names lack their `.weight`. A matrix takes `format`; a vector stays F32.
     pub fn new(name: &str, source: &str, shape: &[u64], format: Format) -> Self {
         let format = match shape {
-            [row, _] if row.is_multiple_of(format.block_values() as u64) => format,
-            [_, _] => Format::F16,
+            [_, _] => format,
             _ => Format::F32,
         };
         Self {

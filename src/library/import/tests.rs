@@ -11,7 +11,7 @@ fn plan(changes: Json) -> Result<Import, ImportError> {
     let mut files = json!({
         "config.json": {
             "architectures": ["LlamaForCausalLM"], "vocab_size": 9, "hidden_size": 64,
-            "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4,
+            "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4,
             "max_position_embeddings": 8192, "bos_token_id": 3, "eos_token_id": 4,
         },
         "tokenizer.json": {
@@ -113,7 +113,7 @@ fn the_chat_template_comes_from_a_named_list_or_its_own_file() {
 }
 
 #[test]
-fn rows_that_are_no_whole_number_of_blocks_take_f16() {
+fn matrices_take_the_format_and_norms_stay_f32() {
     let recipes = plan(json!({})).unwrap().blueprint.recipes;
     let format = |name: &str| {
         let name = format!("blk.0.{name}.weight");
@@ -125,7 +125,7 @@ fn rows_that_are_no_whole_number_of_blocks_take_f16() {
             .format
     };
     let formats = ["ffn_up", "ffn_down", "ffn_norm"].map(format);
-    assert_eq!(formats, [Format::Q8_0, Format::F16, Format::F32]);
+    assert_eq!(formats, [Format::Q8_0, Format::Q8_0, Format::F32]);
 }
 
 #[test]
@@ -171,6 +171,9 @@ fn what_cannot_be_converted_is_named() {
             json!({"vocab_size": 1_u64 << 40}),
             "vocab_size is 1099511627776",
         ),
+        (json!({"hidden_size": 80}), "32 (hidden_size is 80)"),
+        (json!({"intermediate_size": 48}), "intermediate_size is 48"),
+        (json!({"head_dim": 12}), "head_dim is 48"),
         (json!({"vocab_size": 2}), "the token 2"),
     ] {
         let message = plan(json!({"config.json": config}))

@@ -9,7 +9,7 @@ use ureq::http::StatusCode;
 use super::checksum::Hasher;
 use super::error::{PullError, StoreError};
 use super::hub::{Answer, Failure, Hub, Retries};
-use super::listing::RemoteFile;
+use super::listing::{self, RemoteFile};
 use super::name::file_name;
 use super::progress::{Progress, Report, Task};
 
@@ -92,7 +92,7 @@ impl<'a> Download<'a> {
         })
     }
 
-    /// Takes what one answer holds. `Ok` means that the server has no more, right or wrong.
+    /// Takes what one answer holds. `Ok` means that the file is complete, right or wrong.
     fn attempt(&mut self, hub: &Hub, report: Report) -> Result<(), Failure> {
         let failed = StoreError::at(self.path);
         let (name, total) = (file_name(&self.remote.path), self.remote.bytes);
@@ -100,15 +100,18 @@ impl<'a> Download<'a> {
         let (start, size) = extent(&answer)
             .filter(|(start, _)| [0, self.done].contains(start))
             .ok_or_else(|| hub.bad_answer(format!("it is not the part of {name} asked for")))?;
-        if size.is_some_and(|size| size != total) {
-            // The file has changed since it was listed, so what is here is of no use.
-            return Ok(());
+        if let Some(size) = size.filter(|size| *size != total) {
+            // Only the listing can tell a new version of the file from a proxy's notice.
+            if listing::has_changed(hub, self.remote, report) {
+                return Err(PullError::Changed(self.remote.path.clone()).into());
+            }
+            return Err(Failure::passing(format!(
+                "the answer has {size} bytes, where {total} are listed"
+            )));
         }
         if start != self.done {
             let note = format!("The server cannot resume {name}, so it starts again.");
             report(Progress::Note(&note));
-            self.file.set_len(0).map_err(failed)?;
-            (self.done, self.hasher) = (0, self.remote.checksum.hasher(total));
         }
         let mut body = answer
             .response
@@ -116,18 +119,24 @@ impl<'a> Download<'a> {
             .into_reader()
             .take(total - start);
         let mut buffer = vec![0; 1 << 18];
+        let mut position = start;
         loop {
-            report(Task::Downloading.at(name, self.done, total));
-            if self.done == total {
+            report(Task::Downloading.at(name, position, total));
+            if position == total {
                 return Ok(());
             }
             let count = body.read(&mut buffer).map_err(Failure::passing)?;
             if count == 0 {
                 return Err(Failure::passing("the connection closed early"));
             }
-            self.file.write_all(&buffer[..count]).map_err(failed)?;
-            self.hasher.update(&buffer[..count]);
-            self.done += count as u64;
+            // What is here is passed over, not written again: an answer that gives no length may
+            // yet prove not to be the file.
+            let known = (self.done - position).min(count as u64) as usize;
+            let new = &buffer[known..count];
+            self.file.write_all(new).map_err(failed)?;
+            self.hasher.update(new);
+            self.done += new.len() as u64;
+            position += count as u64;
         }
     }
 }

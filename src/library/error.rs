@@ -78,6 +78,8 @@ pub enum PullError {
          repeats, suspect a proxy, the disk or this machine's memory."
     )]
     Checksum(String),
+    #[error("{0} changed on the Hub while it was being fetched. Pull again.")]
+    Changed(String),
     #[error(
         "{name} arrived intact, but was not installed. As published, its file {} {}",
         cause.path.file_name().unwrap_or_default().display(), cause.problem

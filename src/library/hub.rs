@@ -29,6 +29,7 @@ const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.');
 
 /// One repo on the Hub, or on the mirror that `HF_ENDPOINT` names.
+#[derive(Clone)]
 pub struct Hub {
     pub repo: Repo,
     agent: Agent,
@@ -108,6 +109,10 @@ impl Hub {
             let status = answer.response.status();
             match answer.header("location") {
                 Some(next) if status.is_redirection() => uri = self.resolve(&answer.uri, next)?,
+                // Nothing that is asked for is a page. Proxies and maintenance send them as 200.
+                _ if status.is_success() && answer.is_web_page() => {
+                    return Err(Failure::passing("a web page came in its place"));
+                }
                 _ if status.is_success() => return Ok(answer),
                 _ if status == StatusCode::RANGE_NOT_SATISFIABLE && start > 0 => {
                     return self.get(url, 0);
@@ -210,6 +215,11 @@ impl Hub {
 impl Answer {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.response.headers().get(name)?.to_str().ok()
+    }
+
+    fn is_web_page(&self) -> bool {
+        let kind = self.header("content-type").unwrap_or_default();
+        kind.to_ascii_lowercase().starts_with("text/html")
     }
 }
 

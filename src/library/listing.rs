@@ -64,6 +64,12 @@ pub fn list(hub: &mut Hub, report: Report) -> Result<Vec<RemoteFile>, PullError>
     Err(hub.bad_answer(format!("{what} does not end")))
 }
 
+/// Whether a new listing shows that `file` has changed. One that cannot be had shows nothing.
+pub fn has_changed(hub: &Hub, file: &RemoteFile, report: Report) -> bool {
+    let is_same = |now: &RemoteFile| now.path == file.path && now.checksum == file.checksum;
+    list(&mut hub.clone(), report).is_ok_and(|files| !files.iter().any(is_same))
+}
+
 impl Item {
     fn into_file(self) -> Option<RemoteFile> {
         let (bytes, checksum) = match self.lfs {

@@ -42,16 +42,17 @@ impl Library {
         memory: Option<u64>,
         report: Report,
     ) -> Result<Entry, PullError> {
-        match self.pull_once(name, memory, report) {
+        let trouble = match self.pull_once(name, memory, report) {
             // The file may have changed since it was listed, or a power cut may have spoilt the
             // part that was kept. Starting from a new listing mends both.
-            Err(PullError::Checksum(file)) => {
-                let note = format!("{file} does not match its checksum. Fetching it once more.");
-                report(Progress::Note(&note));
-                self.pull_once(name, memory, report)
-            }
-            outcome => outcome,
-        }
+            Err(PullError::Checksum(file)) => format!("{file} does not match its checksum"),
+            Err(PullError::Changed(file)) => format!("{file} has changed on the Hub"),
+            outcome => return outcome,
+        };
+        report(Progress::Note(&format!(
+            "{trouble}. Fetching it once more."
+        )));
+        self.pull_once(name, memory, report)
     }
 
     fn pull_once(

@@ -24,6 +24,11 @@ pub enum Fault {
     IgnoreRange,
     WrongByte,
     Status(u16),
+    /// A notice in place of the file, with status 200, this content type, and its length if `sized`.
+    Notice {
+        kind: &'static str,
+        sized: bool,
+    },
     /// The file gets these contents just before it is served.
     Replace(Vec<u8>),
 }
@@ -122,8 +127,11 @@ impl Hub {
             body,
             fault,
         } = self.state().reply(request);
-        let length = body.len();
-        let head = format!("Connection: close\r\nContent-Length: {length}\r\n{header}");
+        let length = match fault {
+            Some(Fault::Notice { sized: false, .. }) => String::new(),
+            _ => format!("Content-Length: {}\r\n", body.len()),
+        };
+        let head = format!("Connection: close\r\n{length}{header}");
         stream.write_all(format!("HTTP/1.1 {status} -\r\n{head}\r\n").as_bytes())?;
         match fault {
             Some(Fault::Drop(count)) => stream.write_all(&body[..count]),
@@ -204,6 +212,15 @@ impl State {
         let mut body = self.files[path].clone();
         match &fault {
             Some(Fault::Status(status)) => return Reply::bare(*status, "Retry-After", "0"),
+            Some(Fault::Notice { kind, .. }) => {
+                let head = Reply::bare(200, "Content-Type", kind);
+                let body = b"We will be back soon.".to_vec();
+                return Reply {
+                    body,
+                    fault,
+                    ..head
+                };
+            }
             Some(Fault::IgnoreRange) => start = None,
             Some(Fault::WrongByte) => *body.last_mut().unwrap() ^= 1,
             Some(Fault::Replace(contents)) => {

@@ -52,6 +52,23 @@ fn a_server_that_ignores_range_restarts_the_file() {
 }
 
 #[test]
+fn a_notice_in_place_of_the_file_costs_nothing_that_was_fetched() {
+    for (kind, sized, cause) in [
+        ("text/html; charset=utf-8", true, "a web page"),
+        ("text/html", false, "a web page"),
+        ("text/plain", true, "the answer has 21 bytes"),
+        ("text/plain", false, "closed early"),
+    ] {
+        let (hub, home) = stopped_half_way();
+        hub.fail([Fault::Notice { kind, sized }]);
+        let pulled = home.pull(REPO).succeeds().says(cause);
+        assert!(!pulled.stderr.contains("checksum"), "{}", pulled.stderr);
+        assert_eq!(hub.downloads(), [0, HALF, HALF]);
+        home.holds(&model());
+    }
+}
+
+#[test]
 fn a_file_that_changed_since_the_stop_starts_again() {
     let (hub, home) = stopped_half_way();
     hub.state().files.insert(FILE.into(), gguf(2, SIZE));

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::Outcome;
 use super::settings::Settings;
 use crate::api::Bytes;
-use crate::library::{Footprint, Library, ModelName};
+use crate::library::{Footprint, Library, ModelName, Removed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,10 +17,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let library = Library::new(&args.settings.load()?.state_dir());
-    let Footprint { name, bytes } = library.remove(&args.name)?;
-    Ok(writeln!(
-        io::stdout(),
-        "Removed {name} ({}).",
-        Bytes(bytes)
-    )?)
+    let sized = |Footprint { name, bytes }| format!("{name} ({})", Bytes(bytes));
+    let done = match library.remove(&args.name)? {
+        Removed::Model(model) => format!("Removed {}.", sized(model)),
+        Removed::Download(download, model) => {
+            let rest =
+                model.map(|name| format!(" {name} stays installed; a second `rm` removes it."));
+            let (download, rest) = (sized(download), rest.unwrap_or_default());
+            format!("Cleared the unfinished download of {download}.{rest}")
+        }
+    };
+    Ok(writeln!(io::stdout(), "{done}")?)
 }

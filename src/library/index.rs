@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checksum::Checksum;
 use super::choice::model_key;
-use super::name::{Variant, is_plain_path};
+use super::name::{ModelName, Variant, is_plain_path};
 use super::quant::Quant;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -47,6 +47,18 @@ impl Index {
         let mut records = self.models.iter().chain(&self.unfinished);
         records.all(|record| {
             is_id(&record.id) && record.files.iter().all(|file| is_plain_path(&file.name))
+        })
+    }
+
+    /// The download that `name` means: the one of that very name, or a new version of the model
+    /// that it means, or else whichever it selects.
+    pub fn download(&self, name: &ModelName) -> Option<&Record> {
+        let typed = name.to_string();
+        let downloads = || self.unfinished.iter();
+        let named = downloads().find(|record| record.name.eq_ignore_ascii_case(&typed));
+        named.or_else(|| match select(&self.models, &name.variant) {
+            Some(model) => downloads().find(|record| record.is_version_of(model)),
+            None => select(&self.unfinished, &name.variant),
         })
     }
 

@@ -53,6 +53,13 @@ pub struct Footprint {
     pub bytes: u64,
 }
 
+/// What [`Library::remove`] deleted.
+pub enum Removed {
+    Model(Footprint),
+    /// An unfinished download, and the installed model that the same name now means.
+    Download(Footprint, Option<String>),
+}
+
 impl Library {
     /// Touches nothing: the first pull makes the folders.
     pub fn new(state_dir: &Path) -> Self {
@@ -88,22 +95,19 @@ impl Library {
     pub fn unfinished(&self) -> Result<Vec<Footprint>, api::Error> {
         let mut downloads = Vec::new();
         for shelf in self.store.shelves()? {
+            let records = shelf.index()?.unfinished;
             downloads.extend(
-                shelf
-                    .index()?
-                    .unfinished
-                    .into_iter()
-                    .map(|record| Footprint {
-                        bytes: bytes_in(&shelf.unfinished_folder(&record)),
-                        name: record.name,
-                    }),
+                records
+                    .iter()
+                    .map(|record| Footprint::of_download(&shelf, record)),
             );
         }
         Ok(downloads)
     }
 
-    /// Deletes a model, and any unfinished download of it. A worker that has it loaded goes on.
-    pub fn remove(&self, name: &ModelName) -> Result<Footprint, api::Error> {
+    /// Deletes the unfinished download that `name` means, or else the model. A worker that has the
+    /// model loaded goes on.
+    pub fn remove(&self, name: &ModelName) -> Result<Removed, api::Error> {
         let shelf = self.store.shelf(&name.repo)?;
         // Locking makes the folder, which a name that is not here must not do.
         if shelf.index()?.is_empty() {
@@ -114,23 +118,17 @@ impl Library {
             let message = format!("{repo} is being pulled. Stop that pull, or wait for it.");
             Err(api::Error::new(Code::Busy, message))
         })?;
-        let (shelf, index) = (&locked.shelf, &locked.index);
-        let record = select(&index.models, &name.variant)
-            .or_else(|| select(&index.unfinished, &name.variant))
-            .ok_or_else(|| self.absent(name, ""))?
-            .clone();
-        let downloads = index
-            .unfinished
-            .iter()
-            .filter(|old| old.is_version_of(&record));
-        let folders = downloads.map(|download| shelf.unfinished_folder(download));
-        let folders = folders.chain([shelf.folder(&record)]);
-        let bytes = folders.map(|folder| bytes_in(&folder)).sum();
-        locked.remove(&record)?;
-        Ok(Footprint {
-            name: record.name,
-            bytes,
-        })
+        let model = select(&locked.index.models, &name.variant).cloned();
+        if let Some(download) = locked.index.download(name).cloned() {
+            let footprint = Footprint::of_download(&locked.shelf, &download);
+            locked.abandon(&download)?;
+            return Ok(Removed::Download(footprint, model.map(|model| model.name)));
+        }
+        let model = model.ok_or_else(|| self.absent(name, ""))?;
+        let bytes = bytes_in(&locked.shelf.folder(&model));
+        locked.remove(&model)?;
+        let name = model.name;
+        Ok(Removed::Model(Footprint { name, bytes }))
     }
 
     fn absent(&self, name: &ModelName, remedy: &str) -> api::Error {
@@ -179,6 +177,15 @@ impl Entry {
             path,
             bytes: (record.files.iter()).fold(0, |sum, file| file.bytes.saturating_add(sum)),
             converted: record.source.is_none(),
+        }
+    }
+}
+
+impl Footprint {
+    fn of_download(shelf: &Shelf, record: &Record) -> Self {
+        Self {
+            name: record.name.clone(),
+            bytes: bytes_in(&shelf.unfinished_folder(record)),
         }
     }
 }

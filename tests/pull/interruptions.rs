@@ -155,8 +155,30 @@ fn a_second_pull_waits_for_the_first_and_rm_is_refused() {
 fn rm_clears_an_unfinished_download() {
     let (_hub, home) = stopped_half_way();
     let removed = home.run(&["rm", REPO]).succeeds();
-    assert_eq!(removed.stdout, "Removed Acme/Chat:Q4_K_M (195.3 KiB).\n");
+    assert_eq!(
+        removed.stdout,
+        "Cleared the unfinished download of Acme/Chat:Q4_K_M (195.3 KiB).\n"
+    );
     assert!(home.files("gguf").is_empty());
+}
+
+#[test]
+fn rm_clears_an_unfinished_update_before_the_model() {
+    for name in [REPO, "Acme/Chat:Q4_K_M"] {
+        let (hub, home) = failing([]);
+        home.pull(REPO).succeeds();
+        hub.state().files.insert(FILE.into(), gguf(2, SIZE));
+        hub.fail([Fault::Hold(HALF)]);
+        let pull = home.start(&["pull", REPO]);
+        home.wait_for_bytes(HALF);
+        drop(pull);
+
+        let said = home.run(&["rm", name]).succeeds().stdout;
+        assert!(said.contains("stays installed; a second `rm`"), "{said}");
+        home.holds(&model());
+        home.run(&["rm", name]).succeeds();
+        assert!(home.files("gguf").is_empty());
+    }
 }
 
 #[test]

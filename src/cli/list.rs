@@ -18,13 +18,16 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let library = Library::new(&args.settings.load()?.state_dir());
-    let entries = library.list()?;
+    let (entries, unreadable) = (library.list()?, library.unreadable()?);
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&entries)?)?;
-    } else if entries.is_empty() {
-        eprintln!("The library is empty. Add a model with `pilotlight pull OWNER/REPO`.");
-    } else {
+    } else if !entries.is_empty() {
         write!(io::stdout(), "{}", table(&entries))?;
+    } else if unreadable.is_empty() {
+        eprintln!("The library is empty. Add a model with `pilotlight pull OWNER/REPO`.");
+    }
+    for (repo, error) in unreadable {
+        eprintln!("{repo} is left out. {}", error.message);
     }
     for Footprint { name, bytes } in library.unfinished()? {
         let bytes = Bytes(bytes);

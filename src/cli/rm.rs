@@ -20,6 +20,7 @@ pub fn run(args: Args) -> Outcome {
     let sized = |Footprint { name, bytes }| format!("{name} ({})", Bytes(bytes));
     let done = match library.remove(&args.name)? {
         Removed::Model(model) => format!("Removed {}.", sized(model)),
+        Removed::Repo(repo) => format!("Removed all of {}: its index was damaged.", sized(repo)),
         Removed::Download(download, model) => {
             let rest =
                 model.map(|name| format!(" {name} stays installed; a second `rm` removes it."));

@@ -112,8 +112,20 @@ pub enum StoreError {
         found: u32,
         known: u32,
     },
-    #[error("{} is damaged: {why}. Delete the folder it is in, and pull again.", path.display())]
-    Damaged { path: PathBuf, why: String },
+    #[error(
+        "{} is damaged: it holds no number. Delete that one file; the models stay, and the next \
+         pull writes it again.", .0.display()
+    )]
+    DamagedFormat(PathBuf),
+    #[error(
+        "{} is damaged: {why}. Run `pilotlight rm {repo}`, which deletes that repo's models, and \
+         pull them again.", path.display()
+    )]
+    DamagedIndex {
+        path: PathBuf,
+        repo: String,
+        why: String,
+    },
 }
 
 impl StoreError {

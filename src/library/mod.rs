@@ -58,6 +58,8 @@ pub enum Removed {
     Model(Footprint),
     /// An unfinished download, and the installed model that the same name now means.
     Download(Footprint, Option<String>),
+    /// All of a repo, since its index was damaged.
+    Repo(Footprint),
 }
 
 impl Library {
@@ -80,22 +82,28 @@ impl Library {
         }
     }
 
-    /// Every installed model, by name.
+    /// Every installed model, by name, but for those of [`Self::unreadable`] repos.
     pub fn list(&self) -> Result<Vec<Entry>, api::Error> {
         let mut entries = Vec::new();
         for shelf in self.store.shelves()? {
-            let models = shelf.index()?.models;
+            let models = shelf.index().unwrap_or_default().models;
             entries.extend(models.iter().map(|record| Entry::new(&shelf, record)));
         }
         entries.sort_by_key(|entry| entry.name.to_ascii_lowercase());
         Ok(entries)
     }
 
+    /// Each repo whose index cannot be read, and why.
+    pub fn unreadable(&self) -> Result<Vec<(String, api::Error)>, api::Error> {
+        let fault = |shelf: &Shelf| Some((shelf.repo(), shelf.index().err()?.into()));
+        Ok(self.store.shelves()?.iter().filter_map(fault).collect())
+    }
+
     /// The downloads that are under way, or were stopped.
     pub fn unfinished(&self) -> Result<Vec<Footprint>, api::Error> {
         let mut downloads = Vec::new();
         for shelf in self.store.shelves()? {
-            let records = shelf.index()?.unfinished;
+            let records = shelf.index().unwrap_or_default().unfinished;
             downloads.extend(
                 records
                     .iter()
@@ -109,15 +117,20 @@ impl Library {
     /// model loaded goes on.
     pub fn remove(&self, name: &ModelName) -> Result<Removed, api::Error> {
         let shelf = self.store.shelf(&name.repo)?;
+        let on_busy = || {
+            let repo = &name.repo;
+            let message = format!("{repo} is being pulled. Stop that pull, or wait for it.");
+            Err(api::Error::new(Code::Busy, message))
+        };
+        if let Some(bytes) = shelf.clear_if_damaged(on_busy)? {
+            let name = name.repo.to_string();
+            return Ok(Removed::Repo(Footprint { name, bytes }));
+        }
         // Locking makes the folder, which a name that is not here must not do.
         if shelf.index()?.is_empty() {
             return Err(self.absent(name, ""));
         }
-        let mut locked = shelf.lock(|| {
-            let repo = &name.repo;
-            let message = format!("{repo} is being pulled. Stop that pull, or wait for it.");
-            Err(api::Error::new(Code::Busy, message))
-        })?;
+        let mut locked = shelf.lock(on_busy)?;
         let model = select(&locked.index.models, &name.variant).cloned();
         if let Some(download) = locked.index.download(name).cloned() {
             let footprint = Footprint::of_download(&locked.shelf, &download);
@@ -159,10 +172,8 @@ impl Library {
 
     /// For hints, where a damaged index must not hide the error that they go with.
     fn names(&self) -> Vec<String> {
-        let shelves = self.store.shelves().unwrap_or_default();
-        let indexes = shelves.iter().filter_map(|shelf| shelf.index().ok());
-        let records = indexes.flat_map(|index| index.models);
-        let mut names: Vec<String> = records.map(|record| record.name).collect();
+        let entries = self.list().unwrap_or_default();
+        let mut names: Vec<String> = entries.into_iter().map(|entry| entry.name).collect();
         names.sort();
         names
     }

@@ -24,6 +24,7 @@ pub struct Store {
 }
 
 /// The folder of one repo.
+#[derive(Clone)]
 pub struct Shelf {
     pub path: PathBuf,
 }
@@ -79,10 +80,7 @@ impl Store {
                 found,
                 known: FORMAT,
             }),
-            Err(_) => Err(StoreError::Damaged {
-                path,
-                why: "it holds no number".into(),
-            }),
+            Err(_) => Err(StoreError::DamagedFormat(path)),
         }
     }
 }
@@ -98,7 +96,19 @@ impl Shelf {
             Ok(_) => "it points outside its folder".into(),
             Err(error) => error.to_string(),
         };
-        Err(StoreError::Damaged { path, why })
+        let repo = self.repo();
+        Err(StoreError::DamagedIndex { path, repo, why })
+    }
+
+    /// `owner/repo`, in lower case.
+    pub fn repo(&self) -> String {
+        let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
+        let owner = self.path.parent().map(name).unwrap_or_default();
+        format!("{owner}/{}", name(&self.path))
+    }
+
+    fn is_damaged(&self) -> bool {
+        matches!(self.index(), Err(StoreError::DamagedIndex { .. }))
     }
 
     pub fn folder(&self, record: &Record) -> PathBuf {
@@ -112,8 +122,47 @@ impl Shelf {
     /// Takes the lock. If another holds it, `on_busy` is called first, and may give up.
     pub fn lock<E: From<StoreError>>(
         self,
-        mut on_busy: impl FnMut() -> Result<(), E>,
+        on_busy: impl FnMut() -> Result<(), E>,
     ) -> Result<LockedShelf, E> {
+        let lock = self.take_lock(on_busy)?;
+        Ok(LockedShelf {
+            index: self.index()?,
+            shelf: self,
+            _lock: lock,
+        })
+    }
+
+    /// If the index is damaged, deletes it and the models, which nothing else can tell apart, and
+    /// gives the room that they took.
+    pub fn clear_if_damaged<E: From<StoreError>>(
+        &self,
+        on_busy: impl FnMut() -> Result<(), E>,
+    ) -> Result<Option<u64>, E> {
+        if !self.is_damaged() {
+            return Ok(None);
+        }
+        let locked = LockedShelf {
+            _lock: self.take_lock(on_busy)?,
+            shelf: self.clone(),
+            index: Index::default(),
+        };
+        // Whoever had the lock before may have mended it.
+        if !self.is_damaged() {
+            return Ok(None);
+        }
+        let bytes = folders_in(&self.path)?
+            .iter()
+            .map(|folder| bytes_in(folder))
+            .sum();
+        locked.sweep()?;
+        locked.save()?;
+        Ok(Some(bytes))
+    }
+
+    fn take_lock<E: From<StoreError>>(
+        &self,
+        mut on_busy: impl FnMut() -> Result<(), E>,
+    ) -> Result<File, E> {
         let path = self.path.join(LOCK);
         let failed = StoreError::at(&path);
         let mut vanished = 0;
@@ -136,11 +185,7 @@ impl Shelf {
             }
             let held = lock.metadata().map_err(failed)?.ino();
             if path.metadata().is_ok_and(|named| named.ino() == held) {
-                return Ok(LockedShelf {
-                    index: self.index()?,
-                    shelf: self,
-                    _lock: lock,
-                });
+                return Ok(lock);
             }
         }
     }

@@ -150,6 +150,44 @@ fn a_library_from_a_newer_release_is_left_alone() {
 }
 
 #[test]
+fn a_damaged_index_costs_only_its_own_repo_and_rm_clears_it() {
+    let (_hub, home) = quants();
+    home.pull(REPO).succeeds();
+    let models = home.state.path().join("library/models");
+    let index = home.files("json").remove(0);
+    fs::create_dir(models.join("acme/other")).unwrap();
+    let other = fs::read_to_string(&index).unwrap().replace("Chat", "Other");
+    fs::write(models.join("acme/other/index.json"), other).unwrap();
+    fs::write(index, "{").unwrap();
+
+    let remedy = "`pilotlight rm acme/chat`";
+    home.run(&["list"])
+        .succeeds()
+        .says("acme/chat is left out")
+        .says(remedy);
+    assert_eq!(home.listed("name"), ["Acme/Other:Q4_K_M"]);
+    home.pull(REPO).fails().says(remedy);
+    let said = home.run(&["rm", "acme/chat"]).succeeds().stdout;
+    assert!(said.contains("all of acme/chat (2.1 KiB)"), "{said}");
+    assert!(!models.join("acme/chat").exists());
+    home.pull(REPO).succeeds();
+    assert_eq!(home.listed("name").len(), 2);
+}
+
+#[test]
+fn the_remedy_for_a_damaged_format_file_keeps_the_models() {
+    let (_hub, home) = quants();
+    home.pull(REPO).succeeds();
+    let format = home.state.path().join("library/format");
+    fs::write(&format, "").unwrap();
+    home.run(&["list"]).fails().says("Delete that one file");
+    fs::remove_file(&format).unwrap();
+    home.holds(&gguf(3, 2048));
+    home.pull(REPO).succeeds().says("up to date");
+    assert_eq!(fs::read_to_string(format).unwrap(), "1\n");
+}
+
+#[test]
 fn a_malformed_name_is_wrong_usage() {
     let (hub, home) = quants();
     for command in ["pull", "rm"] {

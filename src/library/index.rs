@@ -62,6 +62,18 @@ impl Index {
         })
     }
 
+    /// Whether a model from another source has the name of `record`.
+    pub fn has_namesake_of(&self, record: &Record) -> bool {
+        let mut others = self.models.iter().filter(|old| old.source != record.source);
+        others.any(|old| old.name.eq_ignore_ascii_case(&record.name))
+    }
+
+    /// The models whose files go when `record` is installed.
+    pub fn replaced_by(&self, record: &Record) -> Vec<Record> {
+        let goes = |old: &&Record| old.id != record.id && old.is_version_of(record);
+        self.models.iter().filter(goes).cloned().collect()
+    }
+
     /// Adds a download, in place of any for an older version of the same model.
     pub fn begin(&mut self, record: Record) {
         self.unfinished.retain(|old| !old.is_version_of(&record));

@@ -70,7 +70,7 @@ impl Library {
             Source::Safetensors(sources) => (sources.id(), None),
         };
         let (repo, variant) = (hub.repo.clone(), choice.variant);
-        let record = Record {
+        let mut record = Record {
             name: ModelName { repo, variant }.to_string(),
             id,
             quant: choice.quant,
@@ -85,6 +85,13 @@ impl Library {
             report(Progress::Note(&waiting));
             Ok::<_, StoreError>(())
         })?;
+        // Whoever names a file asks for that file, not for the end of another with the same quant.
+        if let (Variant::File(_), Some(file)) = (&name.variant, source)
+            && locked.index.has_namesake_of(&record)
+        {
+            let (repo, variant) = (hub.repo.clone(), Variant::File(file.path.clone()));
+            record.name = ModelName { repo, variant }.to_string();
+        }
         let pull = Pull {
             hub,
             locked,
@@ -107,6 +114,7 @@ struct Pull<'a> {
 
 impl Pull<'_> {
     fn run(mut self, source: &Source) -> Result<Entry, PullError> {
+        let replaced = self.locked.index.replaced_by(&self.record);
         if let Some(files) = self.intact_files() {
             self.record.files = files;
             self.locked.keep(&self.record)?;
@@ -121,7 +129,22 @@ impl Pull<'_> {
             }
             return Err(error);
         }
+        for old in &replaced {
+            self.tell_of_replacing(old);
+        }
         Ok(Entry::new(&self.locked.shelf, &self.record))
+    }
+
+    fn tell_of_replacing(&mut self, old: &Record) {
+        let name = &old.name;
+        let note = if old.source == self.record.source {
+            format!("Replaced {name} with its new version.")
+        } else {
+            let [from, to] =
+                [old, &self.record].map(|record| record.source.as_deref().unwrap_or("safetensors"));
+            format!("Replaced {name}, which came from {from}, with the model from {to}.")
+        };
+        (self.report)(Progress::Note(&note));
     }
 
     /// The files of this very version, if it is installed and still has the bytes it had.

@@ -12,3 +12,4 @@ mod interruptions;
 mod library;
 mod reference;
 mod requests;
+mod updates;

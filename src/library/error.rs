@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::import::ImportError;
 use crate::api::{self, Bytes, Code};
-use crate::model::ModelError;
+use crate::model::{ModelError, Problem};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PullError {
@@ -85,6 +85,11 @@ pub enum PullError {
         cause.path.file_name().unwrap_or_default().display(), cause.problem
     )]
     Rejected { name: String, cause: ModelError },
+    #[error(
+        "{kept} stays as it is, since this release cannot run its new version. That file \
+         {problem} To have it all the same, run `pilotlight rm {kept}` and pull again."
+    )]
+    Worse { kept: String, problem: Problem },
     #[error("{repo} cannot be converted to GGUF: {cause}. Pull a GGUF repo of this model instead.")]
     Import { repo: String, cause: ImportError },
     #[error(transparent)]

@@ -14,6 +14,7 @@ mod progress;
 mod pull;
 mod quant;
 mod store;
+mod trial;
 
 use std::path::{Path, PathBuf};
 

@@ -12,10 +12,9 @@ use super::listing::{self, RemoteFile, id_of, total_bytes};
 use super::name::{ModelName, Variant, file_name};
 use super::progress::{Progress, Report, Task};
 use super::store::{LockedShelf, bytes_in};
-use super::{Entry, Library, download};
+use super::{Entry, Library, download, trial};
 use crate::host::Memory;
 use crate::model::Problem;
-use crate::model::gguf::Gguf;
 
 impl Library {
     /// Installs the model, or brings it up to date. What is here and unchanged is not fetched.
@@ -117,12 +116,16 @@ impl Pull<'_> {
         let replaced = self.locked.index.replaced_by(&self.record);
         if let Some(files) = self.intact_files() {
             self.record.files = files;
+            self.vet(self.locked.shelf.folder(&self.record))?;
             self.locked.keep(&self.record)?;
             let note = format!("{} is up to date.", self.record.name);
             (self.report)(Progress::Note(&note));
         } else if let Err(error) = self.install(source) {
             // Sound files that cannot be used would be no better next time.
-            let hopeless = matches!(error, PullError::Import { .. } | PullError::Rejected { .. });
+            let hopeless = matches!(
+                error,
+                PullError::Import { .. } | PullError::Rejected { .. } | PullError::Worse { .. }
+            );
             if hopeless || bytes_in(&self.folder()) == 0 {
                 // The first error is the one to tell; `rm` clears whatever this leaves.
                 let _ = self.locked.abandon(&self.record);
@@ -171,16 +174,38 @@ impl Pull<'_> {
             Source::Gguf(files) => self.fetch_gguf(files)?,
             Source::Safetensors(sources) => vec![self.import(sources)?],
         };
-        let mut path = self.folder();
+        self.vet(self.folder())?;
+        Ok(self.locked.install(&self.record)?)
+    }
+
+    /// A model that cannot run is let in with a note, since `tokenize` may read it and a later
+    /// release may run it. But it never takes the place of one that can.
+    fn vet(&mut self, folder: PathBuf) -> Result<(), PullError> {
+        let name = self.record.name.clone();
+        let mut path = folder;
         path.extend(self.record.files.first().map(|file| &file.name));
-        Gguf::open(&path).map_err(|cause| match cause.problem {
+        let obstacle = trial::obstacle(&path).map_err(|cause| match cause.problem {
             Problem::Io(error) => StoreError::at(&cause.path)(error).into(),
             _ => PullError::Rejected {
-                name: self.record.name.clone(),
+                name: name.clone(),
                 cause,
             },
         })?;
-        Ok(self.locked.install(&self.record)?)
+        let Some(problem) = obstacle else {
+            return Ok(());
+        };
+        let runs = |old: &Record| {
+            let path = Entry::new(&self.locked.shelf, old).path;
+            matches!(trial::obstacle(&path), Ok(None))
+        };
+        let replaced = self.locked.index.replaced_by(&self.record);
+        if let Some(kept) = replaced.into_iter().find(runs) {
+            let kept = kept.name;
+            return Err(PullError::Worse { kept, problem });
+        }
+        let note = format!("This release cannot run {name}. Its file {problem}");
+        (self.report)(Progress::Note(&note));
+        Ok(())
     }
 
     fn fetch_gguf(&mut self, files: &[RemoteFile]) -> Result<Vec<StoredFile>, PullError> {

@@ -119,28 +119,34 @@ fn the_tiny_models_agree_with_llama_cpp() {
     }
 }
 
-#[test]
-#[ignore = "needs huggingface.co"]
-fn the_readmes_first_command_answers_and_a_daemon_then_finds_the_model() {
-    const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-    let home = Home::new();
-    let (status, answer, notes) = finish(home.command(BINARY).args([
-        "ask",
-        "-m",
-        NAME,
-        "--temperature",
-        "0",
-        "--max-tokens",
-        "80",
-        "Why is the sky blue?",
-    ]));
-    assert!(
-        status == 0 && answer.contains("scatter"),
-        "{answer} {notes}"
-    );
+mod with_hub {
+    use super::*;
 
-    // Its own default is broken, which must not keep other models from working.
-    let broken = home.write("broken.gguf", "<html>");
-    let done = Daemon::start(home, &broken, &[]).ask(json!({"model": NAME, "prompt": "Why is the sky blue?", "temperature": 0, "max_tokens": 80}));
-    assert_eq!(done["text"].as_str().unwrap().trim_end(), answer.trim_end());
+    #[test]
+    #[ignore = "needs huggingface.co"]
+    fn the_readmes_first_command_answers_and_a_daemon_then_finds_the_model() {
+        const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+        let home = Home::new();
+        let (status, answer, notes) = finish(home.command(BINARY).args([
+            "ask",
+            "-m",
+            NAME,
+            "--temperature",
+            "0",
+            "--max-tokens",
+            "80",
+            "Why is the sky blue?",
+        ]));
+        assert!(
+            status == 0 && answer.contains("scatter"),
+            "{answer} {notes}"
+        );
+
+        // Its own default is broken, which must not keep other models from working.
+        let broken = home.write("broken.gguf", "<html>");
+        let done = Daemon::start(home, &broken, &[]).ask(json!({
+            "model": NAME, "prompt": "Why is the sky blue?", "temperature": 0, "max_tokens": 80,
+        }));
+        assert_eq!(done["text"].as_str().unwrap().trim_end(), answer.trim_end());
+    }
 }

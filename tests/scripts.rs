@@ -115,3 +115,22 @@ fn only_a_listing_counts_as_the_hubs_answer() {
         assert_eq!(succeeded, answers, "{said}");
     }
 }
+
+#[test]
+fn the_brokers_service_is_ended_only_if_setup_installed_it() {
+    let machine = Machine::new();
+    machine.stand_in("bin/apt-get", "");
+    machine.stand_in("bin/systemctl", r#"echo "systemctl $*""#);
+    let (succeeded, said) = machine.run("tests/setup mosquitto");
+    for words in [
+        "systemctl disable mosquitto",
+        "systemctl stop mosquitto",
+        "Disabled and stopped",
+    ] {
+        assert!(succeeded && said.contains(words), "{said}");
+    }
+
+    machine.stand_in("bin/mosquitto", "");
+    let (succeeded, said) = machine.run("tests/setup mosquitto");
+    assert!(succeeded && !said.contains("systemctl"), "{said}");
+}

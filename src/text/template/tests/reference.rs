@@ -80,7 +80,7 @@ mod shared_data {
     use std::fs;
 
     use super::*;
-    use crate::text::fixtures::{python, shared};
+    use crate::text::fixtures::shared;
 
     /// Each template's name and source, and a model whose control tokens are all the tags in it.
     fn published() -> Vec<(String, String, Model)> {
@@ -101,79 +101,6 @@ mod shared_data {
         let templates = Vec::from_iter(fs::read_dir(shared("templates")).unwrap().map(load));
         assert!(templates.len() >= 23);
         templates
-    }
-
-    fn variables(chat: &Chat) -> serde_json::Value {
-        let messages = chat.messages.iter().map(|message| {
-            let mut fields = json!({
-                "role": message.role.as_str(), "content": message.content, "tool_calls": message.tool_calls,
-                "tool_call_id": message.tool_call_id, "name": message.name,
-            });
-            fields.as_object_mut().unwrap().retain(|_, value| !value.is_null() && *value != json!([]));
-            fields
-        });
-        json!({
-            "messages": Vec::from_iter(messages), "tools": (!chat.tools.is_empty()).then_some(&chat.tools),
-            "documents": null, "add_generation_prompt": true, "enable_thinking": false,
-            "bos_token": "<s>", "eos_token": "</s>",
-        })
-    }
-
-    #[test]
-    #[ignore = "needs ../shared, and Python with jinja2"]
-    fn every_template_renders_as_in_jinja2() {
-        let mut chats = ordinary_chats();
-        chats.push(chat(&[
-            (User, "a"),
-            (Assistant, "<think>\nhm\n</think>\n\nb"),
-            (User, "c"),
-        ]));
-        for file in ["ollama_2_tool_result", "openai_1_first_turn"] {
-            let body = fs::read(shared(&format!("home-assistant/{file}.json"))).unwrap();
-            let body: serde_json::Value = serde_json::from_slice(&body).unwrap();
-            let mut chat = chat(&[
-                (System, body["messages"][0]["content"].as_str().unwrap()),
-                (User, "Hi"),
-            ]);
-            chat.tools = body["tools"].as_array().unwrap().clone();
-            chats.push(chat);
-        }
-        for (name, source, model) in published() {
-            let jobs = chats
-                .iter()
-                .map(|chat| json!({"source": source, "variables": variables(chat)}));
-            let answers: Vec<serde_json::Value> = python("jinja_render.py", &jobs.collect());
-            assert!(
-                answers.iter().any(|answer| answer["text"].is_string()),
-                "{name}"
-            );
-            let render = model.template.compiled.as_ref().unwrap().jinja.renderer();
-            for (chat, answer) in chats.iter().zip(answers) {
-                match render(chat) {
-                    // Hermes's template loops over absent tools, which only Python refuses.
-                    Ok(_) if answer["failed"].is_string() => {
-                        assert!(
-                            name.contains("Hermes") && chat.tools.is_empty(),
-                            "{name}: {answer}"
-                        );
-                    }
-                    Ok(text) => assert_eq!(json!({"text": text}), answer, "{name}"),
-                    Err(Failure::Raised(words)) => {
-                        assert_eq!(json!({"raised": words}), answer, "{name}")
-                    }
-                    Err(failure) => panic!("{name}: {failure}"),
-                }
-                // Neither the guard nor an unnoted merge may change that text.
-                if let Some(text) = answer["text"].as_str() {
-                    let prompt = model.render(chat).unwrap();
-                    assert!(
-                        prompt.text == text || !prompt.notes.is_empty(),
-                        "{name}: {}",
-                        prompt.text
-                    );
-                }
-            }
-        }
     }
 
     #[test]
@@ -230,28 +157,106 @@ mod shared_data {
         }
     }
 
-    #[test]
-    #[ignore = "needs ../shared, and Python with llama_cpp"]
-    fn prompts_are_tokenized_as_by_llama_cpp() {
-        for (vocabulary, template) in [
-            ("llama-bpe", Some("meta-llama-Llama-3.1-8B-Instruct")),
-            ("qwen2", Some("Qwen-Qwen2.5-7B-Instruct")),
-            ("tekken", Some("mistralai-Mistral-Nemo-Instruct-2407")),
-            ("llama-spm", None),
-        ] {
-            let file = shared(&format!("vocab/ggml-vocab-{vocabulary}.gguf"));
-            let mut metadata = read_metadata(&file).unwrap();
-            if let Some(name) = template {
-                let source =
-                    fs::read_to_string(shared(&format!("templates/{name}.jinja"))).unwrap();
-                metadata.insert("tokenizer.chat_template", Value::Text(source));
+    mod with_python {
+        use super::*;
+        use crate::text::fixtures::python;
+
+        fn variables(chat: &Chat) -> serde_json::Value {
+            let messages = chat.messages.iter().map(|message| {
+                let mut fields = json!({
+                    "role": message.role.as_str(), "content": message.content, "tool_calls": message.tool_calls,
+                    "tool_call_id": message.tool_call_id, "name": message.name,
+                });
+                fields.as_object_mut().unwrap().retain(|_, value| !value.is_null() && *value != json!([]));
+                fields
+            });
+            json!({
+                "messages": Vec::from_iter(messages), "tools": (!chat.tools.is_empty()).then_some(&chat.tools),
+                "documents": null, "add_generation_prompt": true, "enable_thinking": false,
+                "bos_token": "<s>", "eos_token": "</s>",
+            })
+        }
+
+        #[test]
+        #[ignore = "needs ../shared, and Python with jinja2"]
+        fn every_template_renders_as_in_jinja2() {
+            let mut chats = ordinary_chats();
+            chats.push(chat(&[
+                (User, "a"),
+                (Assistant, "<think>\nhm\n</think>\n\nb"),
+                (User, "c"),
+            ]));
+            for file in ["ollama_2_tool_result", "openai_1_first_turn"] {
+                let body = fs::read(shared(&format!("home-assistant/{file}.json"))).unwrap();
+                let body: serde_json::Value = serde_json::from_slice(&body).unwrap();
+                let mut chat = chat(&[
+                    (System, body["messages"][0]["content"].as_str().unwrap()),
+                    (User, "Hi"),
+                ]);
+                chat.tools = body["tools"].as_array().unwrap().clone();
+                chats.push(chat);
             }
-            let model = Model::new(&metadata, "test");
-            assert_eq!(
-                model.template.notes().concat().contains("Llama 2"),
-                template.is_none()
-            );
-            assert_tokenized_as_by_llama_cpp(&file, &model);
+            for (name, source, model) in published() {
+                let jobs = chats
+                    .iter()
+                    .map(|chat| json!({"source": source, "variables": variables(chat)}));
+                let answers: Vec<serde_json::Value> = python("jinja_render.py", &jobs.collect());
+                assert!(
+                    answers.iter().any(|answer| answer["text"].is_string()),
+                    "{name}"
+                );
+                let render = model.template.compiled.as_ref().unwrap().jinja.renderer();
+                for (chat, answer) in chats.iter().zip(answers) {
+                    match render(chat) {
+                        // Hermes's template loops over absent tools, which only Python refuses.
+                        Ok(_) if answer["failed"].is_string() => {
+                            assert!(
+                                name.contains("Hermes") && chat.tools.is_empty(),
+                                "{name}: {answer}"
+                            );
+                        }
+                        Ok(text) => assert_eq!(json!({"text": text}), answer, "{name}"),
+                        Err(Failure::Raised(words)) => {
+                            assert_eq!(json!({"raised": words}), answer, "{name}")
+                        }
+                        Err(failure) => panic!("{name}: {failure}"),
+                    }
+                    // Neither the guard nor an unnoted merge may change that text.
+                    if let Some(text) = answer["text"].as_str() {
+                        let prompt = model.render(chat).unwrap();
+                        assert!(
+                            prompt.text == text || !prompt.notes.is_empty(),
+                            "{name}: {}",
+                            prompt.text
+                        );
+                    }
+                }
+            }
+        }
+
+        #[test]
+        #[ignore = "needs ../shared, and Python with llama_cpp"]
+        fn prompts_are_tokenized_as_by_llama_cpp() {
+            for (vocabulary, template) in [
+                ("llama-bpe", Some("meta-llama-Llama-3.1-8B-Instruct")),
+                ("qwen2", Some("Qwen-Qwen2.5-7B-Instruct")),
+                ("tekken", Some("mistralai-Mistral-Nemo-Instruct-2407")),
+                ("llama-spm", None),
+            ] {
+                let file = shared(&format!("vocab/ggml-vocab-{vocabulary}.gguf"));
+                let mut metadata = read_metadata(&file).unwrap();
+                if let Some(name) = template {
+                    let source =
+                        fs::read_to_string(shared(&format!("templates/{name}.jinja"))).unwrap();
+                    metadata.insert("tokenizer.chat_template", Value::Text(source));
+                }
+                let model = Model::new(&metadata, "test");
+                assert_eq!(
+                    model.template.notes().concat().contains("Llama 2"),
+                    template.is_none()
+                );
+                assert_tokenized_as_by_llama_cpp(&file, &model);
+            }
         }
     }
 }

@@ -95,38 +95,42 @@ mod shared_data {
         }
     }
 
-    #[test]
-    #[ignore = "needs ../shared, and Python with llama_cpp"]
-    fn each_vocabulary_agrees_with_and_without_control_tokens() {
-        for name in VOCABULARIES {
-            for special in [false, true] {
-                assert_agrees(
-                    &shared(&format!("vocab/ggml-vocab-{name}.gguf")),
-                    None,
-                    special,
-                );
+    mod with_python {
+        use super::*;
+
+        #[test]
+        #[ignore = "needs ../shared, and Python with llama_cpp"]
+        fn each_vocabulary_agrees_with_and_without_control_tokens() {
+            for name in VOCABULARIES {
+                for special in [false, true] {
+                    assert_agrees(
+                        &shared(&format!("vocab/ggml-vocab-{name}.gguf")),
+                        None,
+                        special,
+                    );
+                }
             }
         }
-    }
 
-    /// Llama 3's vocabulary has tokens of several digits and of line ends after signs, so unlike
-    /// SmolLM2's it shows every difference between the patterns.
-    #[test]
-    #[ignore = "needs ../shared, and Python with llama_cpp"]
-    fn every_name_of_a_pre_tokenizer_means_what_it_does_to_llama_cpp() {
-        let file = shared("vocab/ggml-vocab-llama-bpe.gguf");
-        let mut tokenizer = Tokenizer::new(&read_metadata(&file).unwrap()).unwrap();
-        let texts = awkward_texts();
-        for name in words::names() {
-            let Algorithm::BytePairs(pairs) = &mut tokenizer.algorithm else {
-                panic!("Llama 3 uses byte-level BPE");
-            };
-            pairs.pre_tokenizer = words::PreTokenizer::new(Some(name)).unwrap();
-            for (text, ids) in texts
-                .iter()
-                .zip(llama_cpp(&file, Some(name), false, &texts).ids)
-            {
-                assert_eq!(tokenizer.encode(text), ids, "{name} {text:?}");
+        /// Llama 3's vocabulary has tokens of several digits and of line ends after signs, so unlike
+        /// SmolLM2's it shows every difference between the patterns.
+        #[test]
+        #[ignore = "needs ../shared, and Python with llama_cpp"]
+        fn every_name_of_a_pre_tokenizer_means_what_it_does_to_llama_cpp() {
+            let file = shared("vocab/ggml-vocab-llama-bpe.gguf");
+            let mut tokenizer = Tokenizer::new(&read_metadata(&file).unwrap()).unwrap();
+            let texts = awkward_texts();
+            for name in words::names() {
+                let Algorithm::BytePairs(pairs) = &mut tokenizer.algorithm else {
+                    panic!("Llama 3 uses byte-level BPE");
+                };
+                pairs.pre_tokenizer = words::PreTokenizer::new(Some(name)).unwrap();
+                for (text, ids) in texts
+                    .iter()
+                    .zip(llama_cpp(&file, Some(name), false, &texts).ids)
+                {
+                    assert_eq!(tokenizer.encode(text), ids, "{name} {text:?}");
+                }
             }
         }
     }

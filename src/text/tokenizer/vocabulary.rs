@@ -84,16 +84,20 @@ impl Vocabulary {
                 ))),
             }
         };
+        // A model runs without these, and some converters write -1 or 4294967295 for "none".
+        let optional = |role: &str, default: Option<u32>| {
+            named(role, default).unwrap_or(default.filter(|&id| (id as usize) < size))
+        };
         let boxed = || texts.iter().map(|text| Box::from(text.as_str()));
         let mut vocabulary = Self {
             tokens: boxed().zip((0..size).map(kind)).collect(),
             ids: boxed().zip(0..size as u32).collect(),
             bos: named("bos", defaults.bos)?,
             eos: named("eos", defaults.eos)?,
-            unknown: named("unknown", defaults.unknown)?,
+            unknown: optional("unknown", defaults.unknown),
             ends: Vec::new(),
         };
-        vocabulary.find_ends([vocabulary.eos, named("eot", None)?, named("eom", None)?]);
+        vocabulary.find_ends([vocabulary.eos, optional("eot", None), optional("eom", None)]);
         Ok(vocabulary)
     }
 

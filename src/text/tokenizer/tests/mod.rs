@@ -101,6 +101,22 @@ fn end_tokens_are_those_named_and_those_well_known() {
 }
 
 #[test]
+fn an_optional_id_that_is_out_of_range_is_ignored() {
+    for id in [259, u32::MAX.into(), -1] {
+        let mut metadata = sentencepiece(&[]);
+        for role in ["unknown", "eot", "eom", "padding"] {
+            metadata.insert(
+                format!("tokenizer.ggml.{role}_token_id"),
+                Value::Integer(id),
+            );
+        }
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        assert_eq!(tokenizer.end_tokens(), [2]);
+        assert_eq!(tokenizer.vocabulary.unknown, Some(0));
+    }
+}
+
+#[test]
 fn byte_pairs_merge_by_rank_unless_the_family_takes_whole_words() {
     let tokens = ["a", "b", "c", "Ġ", "ab", "bc", "Ġabc"];
     let build = |pre| Tokenizer::new(&byte_pairs(pre, &tokens, &["b c", "a b", "x y"])).unwrap();

@@ -64,7 +64,7 @@ const CLUES: [(Clue, Format); 16] = [
     (Clue::Token("<|im_start|>"), CHATML),
     (Clue::Token("<|im_end|>"), CHATML),
     (Clue::Name("dolphin"), CHATML),
-    (Clue::Name("openhermes2"), CHATML),
+    (Clue::Name("hermes2"), CHATML),
     (Clue::Name("zephyr"), ZEPHYR),
     (Clue::Token("<|start_header_id|>"), LLAMA3),
     (Clue::Token("[INST]"), MISTRAL_TOKENS),

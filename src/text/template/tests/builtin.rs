@@ -19,6 +19,8 @@ fn each_family_gets_its_format_and_a_note() {
     let llama2 = "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>[INST] V [/INST]";
     let mistral = "<s>[INST] S\n\nU [/INST] A</s>[INST] V [/INST]";
     let nemo = "<s>[INST]S\n\nU[/INST]A</s>[INST]V[/INST]";
+    // The maker's template runs an assistant turn straight into "### User:". Ours puts a blank line
+    // between them on purpose, so that every heading starts a line, as the stop string expects.
     let solar =
         "### System:\nS\n\n### User:\nU\n\n### Assistant:\nA\n\n### User:\nV\n\n### Assistant:\n";
     let zephyr = "<|system|>\nS</s>\n<|user|>\nU</s>\n<|assistant|>\nA</s>\n<|user|>\nV</s>\n<|assistant|>\n";
@@ -66,4 +68,19 @@ fn a_renamed_file_is_known_by_the_name_inside_it() {
     metadata.insert("general.name", Value::Text("upstage_solar-10.7b".into()));
     metadata.insert("tokenizer.chat_template", Value::Text(String::new()));
     assert!(Model::new(&metadata, "model").template.notes()[0].contains("SOLAR"));
+}
+
+#[test]
+fn solar_leaves_out_an_empty_system_message() {
+    let turns = chat(&[(System, ""), (User, "U")]);
+    let prompt = model("solar", &[]).render(&turns).unwrap();
+    assert_eq!(prompt.text, "### User:\nU\n\n### Assistant:\n");
+    assert!(prompt.notes.is_empty());
+}
+
+#[test]
+fn hermes_2_is_chatml_whatever_its_base() {
+    for name in ["Nous-Hermes-2-SOLAR-10.7B", "OpenHermes-2.5-Mistral-7B"] {
+        assert!(model(name, &[]).template.notes()[0].contains("ChatML"));
+    }
 }

@@ -26,7 +26,8 @@ const SCHEMA_WORDS: &str = "arguments array boolean default description enum fun
     items name null nullable number object parameters properties required response return string type";
 
 pub struct Guard {
-    /// Every control token, and the user-defined ones that the template writes.
+    /// Every control or promoted token, and the user-defined ones that the template writes or that
+    /// look like control tokens.
     structural: HashSet<u32>,
     /// The characters that they start with.
     openers: BTreeSet<char>,
@@ -38,8 +39,10 @@ impl Guard {
         // Some vocabularies add plain words or runs of white space, which any prompt may use.
         let is_sign = |character: char| !character.is_alphanumeric() && !character.is_whitespace();
         let structural = vocabulary.iter().filter(|&(_, text, kind)| match kind {
-            Kind::UserDefined => text.contains(is_sign) && writing.contains(text),
-            kind => kind == Kind::Control,
+            Kind::UserDefined => {
+                looks_like_control(text) || (text.contains(is_sign) && writing.contains(text))
+            }
+            kind => matches!(kind, Kind::Control | Kind::Promoted),
         });
         let (structural, openers) = structural
             .filter_map(|(id, text, _)| Some((id, text.chars().next()?)))
@@ -80,6 +83,13 @@ impl Guard {
         let tokens = tokenizer.encode_around(&text, &markers, &reserved);
         Ok((text, tokens))
     }
+}
+
+/// A model may obey `<|system|>` even though its template never writes it. DeepSeek's bars are wide.
+fn looks_like_control(text: &str) -> bool {
+    [("<|", "|>"), ("<｜", "｜>")]
+        .iter()
+        .any(|(open, close)| text.starts_with(open) && text.ends_with(close))
 }
 
 struct Marking<'a> {

@@ -1,4 +1,4 @@
-//! Markers: the control and user-defined tokens, which are cut out of a text before any merging.
+//! Markers: the control, promoted and user-defined tokens, which are cut out before any merging.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -22,7 +22,9 @@ impl Markers {
     pub fn new(vocabulary: &Vocabulary) -> Self {
         let markers = vocabulary
             .iter()
-            .filter(|(_, _, kind)| matches!(kind, Kind::Control | Kind::UserDefined))
+            .filter(|(_, _, kind)| {
+                matches!(kind, Kind::Control | Kind::Promoted | Kind::UserDefined)
+            })
             .map(|(id, text, _)| (Vec::from(text), id));
         let markers = Vec::from_iter(markers);
         let mut first_bytes = [false; 256];

@@ -63,7 +63,7 @@ impl Tokenizer {
             .iter()
             .map(|(_, text, kind)| match (kind, &algorithm) {
                 (Kind::Control | Kind::Unused, _) => Box::default(),
-                (Kind::UserDefined, _) => text.as_bytes().into(),
+                (Kind::Promoted | Kind::UserDefined, _) => text.as_bytes().into(),
                 (Kind::Normal, Algorithm::BytePairs(_)) => byte_pairs::decode(text).into(),
                 (Kind::Normal | Kind::Byte, _) => sentencepiece::decode(text, kind).into(),
             });
@@ -82,9 +82,9 @@ impl Tokenizer {
 
     /// Plain text: no BOS, and the spelling of a control token stays text.
     pub fn encode(&self, text: &str) -> Vec<u32> {
-        let markers = self
-            .markers
-            .find(text, |marker| !self.is_control(marker.token));
+        let markers = self.markers.find(text, |marker| {
+            self.vocabulary.kind(marker.token) == Kind::UserDefined
+        });
         self.encode_around(text, &markers, &|token| self.is_control(token))
     }
 

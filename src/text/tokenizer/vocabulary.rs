@@ -21,11 +21,28 @@ const WELL_KNOWN_ENDS: [&str; 10] = [
     "<｜end▁of▁sentence｜>",
 ];
 
+/// The other markers of the built-in chat formats, which those converters left unmarked too.
+const FORMAT_MARKERS: [&str; 10] = [
+    "<</SYS>>",
+    "<<SYS>>",
+    "<|assistant|>",
+    "<|end_header_id|>",
+    "<|im_start|>",
+    "<|start_header_id|>",
+    "<|system|>",
+    "<|user|>",
+    "[/INST]",
+    "[INST]",
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Normal,
     /// Never shown, and read from text only where the text plays a template's part.
     Control,
+    /// A chat format's marker that the file does not mark as one. It is a control token in a prompt,
+    /// and a normal one in plain text and in answers, as it is to llama.cpp.
+    Promoted,
     /// Added after training: shown as it is written, and cut out of a text before any merging.
     UserDefined,
     /// One byte, written `<0x0A>`.
@@ -98,7 +115,18 @@ impl Vocabulary {
             ends: Vec::new(),
         };
         vocabulary.find_ends([vocabulary.eos, optional("eot", None), optional("eom", None)]);
+        vocabulary.promote_markers();
         Ok(vocabulary)
+    }
+
+    fn promote_markers(&mut self) {
+        for text in FORMAT_MARKERS {
+            if let Some(id) = self.id(text)
+                && matches!(self.kind(id), Kind::Normal | Kind::Unused)
+            {
+                self.tokens[id as usize].1 = Kind::Promoted;
+            }
+        }
     }
 
     fn find_ends(&mut self, named: [Option<u32>; 3]) {

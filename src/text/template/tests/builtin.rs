@@ -84,3 +84,24 @@ fn hermes_2_is_chatml_whatever_its_base() {
         assert!(model(name, &[]).template.notes()[0].contains("ChatML"));
     }
 }
+
+#[test]
+fn a_formats_markers_count_whatever_type_the_file_gives_them() {
+    for (name, markers) in [
+        ("x", &["<|im_start|>", "<|im_end|>"][..]),
+        (
+            "x",
+            &["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+        ),
+        ("x", &["[INST]", "[/INST]"]),
+        ("zephyr", &["<|system|>", "<|user|>", "<|assistant|>"]),
+    ] {
+        let turns = chat(&[(System, "S"), (User, &markers.concat())]);
+        let expected = model(name, markers).render(&turns).unwrap();
+        for kind in [NORMAL, USER_DEFINED] {
+            let tokens = Vec::from_iter(markers.iter().map(|&text| (text, kind)));
+            let model = Model::new(&sentencepiece(&tokens), name);
+            assert_eq!(model.render(&turns).unwrap(), expected);
+        }
+    }
+}

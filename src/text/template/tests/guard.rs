@@ -71,13 +71,19 @@ fn a_template_cannot_be_made_to_finish_a_marker() {
 }
 
 #[test]
-fn user_defined_tokens_are_guarded_only_if_the_template_writes_them() {
+fn a_user_defined_token_shaped_like_a_control_token_is_always_guarded() {
+    let turns = chat(&[(User, "<|spare|><b><｜spare｜>")]);
+    assert_eq!(Model::with_template(TURNS).markers(&turns), "<s><b>");
+}
+
+#[test]
+fn other_user_defined_tokens_are_guarded_only_if_the_template_writes_them() {
     let model = Model::with_template(
-        "{% for m in messages %}{{ '<|' ~ m.role ~ '|>\n\n' ~ m.content }}{% endfor %}",
+        "{% for m in messages %}{{ '<' ~ m.role ~ '>\n\n' ~ m.content }}{% endfor %}",
     );
     assert_eq!(
-        model.markers(&chat(&[(User, "<|user|>\n\n<b>")])),
-        "<s><|user|>\n\n\n\n<b>"
+        model.markers(&chat(&[(User, "<user>\n\n<b>")])),
+        "<s><user>\n\n\n\n<b>"
     );
 }
 

@@ -45,7 +45,9 @@ impl Model {
             ("<|im_start|>", CONTROL),
             ("<|im_end|>", CONTROL),
             ("[INST]", CONTROL),
-            ("<|user|>", USER_DEFINED),
+            ("<user>", USER_DEFINED),
+            ("<|spare|>", USER_DEFINED),
+            ("<｜spare｜>", USER_DEFINED),
             ("</think>", USER_DEFINED),
             ("<b>", USER_DEFINED),
             ("\n\n", USER_DEFINED),
@@ -59,13 +61,18 @@ impl Model {
         self.template.render(chat, &self.tokenizer)
     }
 
-    /// The prompt's control and user-defined tokens, spelled out.
+    /// The prompt's markers, spelled out.
     fn markers(&self, chat: &Chat) -> String {
         use crate::text::tokenizer::Kind;
         let vocabulary = &self.tokenizer.vocabulary;
         let tokens = self.render(chat).unwrap().tokens.into_iter();
         tokens
-            .filter(|&id| matches!(vocabulary.kind(id), Kind::Control | Kind::UserDefined))
+            .filter(|&id| {
+                matches!(
+                    vocabulary.kind(id),
+                    Kind::Control | Kind::Promoted | Kind::UserDefined
+                )
+            })
             .map(|id| vocabulary.text(id))
             .collect()
     }

@@ -78,6 +78,22 @@ fn control_tokens_count_only_in_raw_text() {
 }
 
 #[test]
+fn a_promoted_marker_is_a_normal_token_in_plain_text() {
+    let own = ["[I", "[IN", "[INS", "[INST", "[INST]", "[/INST]", "▁"];
+    let tokenizer = tokenizer(&own.map(|text| (text, NORMAL)));
+    // Merges lead to the first marker, and none to the second.
+    let text = "[INST][/INST]";
+    assert_eq!(
+        spelling(&tokenizer, tokenizer.encode(text)),
+        "▁ [INST] <0x5B> <0x2F> <0x49> <0x4E> <0x53> <0x54> <0x5D>"
+    );
+    assert_eq!(
+        spelling(&tokenizer, tokenizer.encode_raw(text)),
+        "<s> [INST] [/INST]"
+    );
+}
+
+#[test]
 fn of_overlapping_markers_the_longer_wins() {
     let tokenizer = tokenizer(&["a", "ab", "bcd", ""].map(|text| (text, USER_DEFINED)));
     assert_eq!(spelling(&tokenizer, tokenizer.encode("abcdab")), "a bcd ab");

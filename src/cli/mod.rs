@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::actors::trial;
 use crate::config::ConfigError;
 use crate::worker;
 
@@ -50,6 +51,8 @@ enum Command {
     Tokenize(tokenize::Args),
     #[command(name = worker::protocol::COMMAND, hide = true)]
     Worker,
+    #[command(name = trial::COMMAND, hide = true)]
+    TryTemplate,
 }
 
 pub fn run() -> ExitCode {
@@ -60,6 +63,9 @@ pub fn run() -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Worker => {
             worker::run().map_err(|error| format!("The worker ends: {error}.").into())
+        }
+        Command::TryTemplate => {
+            trial::run().map_err(|error| format!("The template cannot be tried: {error}.").into())
         }
         Command::Pull(args) => pull::run(args),
         Command::List(args) => list::run(args),

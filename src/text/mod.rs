@@ -10,5 +10,5 @@ mod tokenizer;
 
 pub use answer::Answer;
 pub use sampler::{Sampler, score};
-pub use template::{Prompt, Template};
+pub use template::{Prompt, Template, Trial, Verdict};
 pub use tokenizer::Tokenizer;

@@ -114,6 +114,96 @@ fn each_fault_of_a_file_is_named() {
     );
 }
 
+const HOLDS_ITSELF: &str = "{% set n=namespace(a=messages) %}{% set n.a=n %}{{n}}";
+
+fn with_template(source: &str) -> Vec<u8> {
+    Tiny::babbling()
+        .with("tokenizer.chat_template", Key::Text(source.into()))
+        .bytes()
+}
+
+fn nested_lists(depth: usize) -> String {
+    let nest = format!("{{% for _ in range({depth}) %}}{{% set n.a=[n.a] %}}{{% endfor %}}");
+    format!("{{% set n=namespace(a=messages) %}}{nest}{{{{ messages[0].content }}}}")
+}
+
+#[test]
+fn a_template_that_would_crash_or_hang_the_daemon_costs_only_chat() {
+    const STACK: &str = "it overflows the stack";
+    let chain = |link: &str| format!("{{{{messages{}}}}}", link.repeat(50_000));
+    let branches = format!(
+        "{{%if messages%}}{}{{%endif%}}",
+        "{%elif x%}".repeat(20_000)
+    );
+    let endless_comparison = "{% set n=namespace(a=messages, b=messages|list) %}{% for _ in range(60) %}\
+        {% set n.a=[n.a,n.a] %}{% set n.b=[n.b,n.b] %}{% endfor %}{{n.a==n.b}}";
+    // The compiler works these out, and has no fuel.
+    let huge_constants = "{{'x'*90000000}}".repeat(20) + "{{messages}}";
+    let only_for_this_model = format!("{{% if eos_token == '</s>' %}}{HOLDS_ITSELF}{{% endif %}}");
+
+    let daemon = Daemon::babbling(&[]);
+    let chat = json!({"prompt": "hi", "max_tokens": 2});
+    for (source, cause) in [
+        (HOLDS_ITSELF.into(), STACK),
+        (only_for_this_model, STACK),
+        (nested_lists(90_000), STACK),
+        (chain("~'a'"), STACK),
+        (chain("|list"), STACK),
+        (branches, STACK),
+        (endless_comparison.into(), "seconds of CPU time"),
+        (huge_constants, "MiB of memory"),
+        (
+            " ".repeat(256 << 10) + "{{messages}}",
+            "longer than 256 KiB",
+        ),
+    ] {
+        replace(&daemon, &with_template(&source));
+        let error = daemon.ask(chat.clone());
+        assert_error(&error, "bad_model", cause);
+        assert_error(&error, "bad_model", "--template");
+        let raw = daemon.ask(json!({"raw": "hi", "max_tokens": 2}));
+        assert_eq!(raw["finish"], "length");
+    }
+    replace(&daemon, &Tiny::babbling().bytes());
+    assert_eq!(daemon.ask(chat)["finish"], "length");
+}
+
+/// Searches for the deepest nesting that passes, so the daemon runs some that only just do.
+#[test]
+fn a_template_that_only_just_passes_its_trial_works() {
+    let daemon = Daemon::babbling(&[]);
+    let (mut passes, mut fails) = (0, 90_000);
+    while fails - passes > 1 {
+        let depth = usize::midpoint(passes, fails);
+        replace(&daemon, &with_template(&nested_lists(depth)));
+        let reply = daemon.ask(json!({"op": "render", "prompt": "hi"}));
+        if reply["text"] == "hi" {
+            passes = depth;
+        } else {
+            assert_error(&reply, "bad_model", "overflows the stack");
+            fails = depth;
+        }
+    }
+    assert!(passes > 0);
+}
+
+#[test]
+fn a_replacement_template_is_tried_and_the_files_own_is_not() {
+    let ask = |own: &str, replacement: &str| {
+        let home = Home::new();
+        let model = home.write("tiny.gguf", with_template(own));
+        home.write("chat.jinja", replacement);
+        Daemon::start(home, &model, &["--template", "chat.jinja"])
+            .ask(json!({"prompt": "hi", "max_tokens": 2}))
+    };
+    assert_error(
+        &ask("{{messages}}", HOLDS_ITSELF),
+        "bad_model",
+        "given with --template cannot be used: it overflows the stack",
+    );
+    assert_eq!(ask(HOLDS_ITSELF, "{{messages}}")["finish"], "length");
+}
+
 #[test]
 fn a_missing_shard_is_named() {
     let home = Home::new();

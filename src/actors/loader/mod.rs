@@ -3,6 +3,7 @@
 
 mod model;
 mod source;
+pub mod trial;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use pilotlight_kernels::Program;
 
 use super::source::Source;
+use super::trial;
 use crate::actors::address::Address;
 use crate::actors::engine_supervisor::Wiring;
 use crate::actors::scheduler;
@@ -60,7 +61,13 @@ impl Model {
             .template
             .as_deref()
             .filter(|_| source.configured || wiring.config.model.is_none());
-        let template = Template::new(&file.metadata, &tokenizer, &source.name, replacement)?;
+        let template = Template::new(
+            &file.metadata,
+            &tokenizer,
+            &source.name,
+            replacement,
+            &trial::judge,
+        )?;
 
         let sizes = Sizes::of(&program);
         let context = sizes.context(

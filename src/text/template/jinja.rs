@@ -8,13 +8,15 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, context};
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 
 use super::json;
 use crate::api::{Chat, MAX_REQUEST_BYTES, Message};
 use crate::text::tokenizer::Vocabulary;
 
 const NAME: &str = "chat";
-/// One unit is an instruction or about 64 bytes made, so this bounds both time and memory. It is
+/// One unit is an instruction or about 64 bytes made, so this stops loops and growing text. It does
+/// not count the work inside an instruction, such as comparing nested lists: see `trial.rs`. It is
 /// enough for a thousand turns even in Gemma 4's template, whose work grows with their square.
 const FUEL: u64 = 8_000_000;
 /// Room for the largest request, with its guard's marks and a template's indentation.
@@ -37,11 +39,24 @@ pub enum Failure {
 /// Writes a conversation as a prompt.
 pub type Render<'a> = &'a dyn Fn(&Chat) -> Result<String, Failure>;
 
+/// The spellings of BOS, EOS and the unknown token. One that the model lacks is empty.
+#[derive(Serialize, Deserialize)]
+pub struct SpecialTokens([String; 3]);
+
+impl SpecialTokens {
+    const NAMES: [&str; 3] = ["bos_token", "eos_token", "unk_token"];
+
+    pub fn of(vocabulary: &Vocabulary) -> Self {
+        let ids = [vocabulary.bos, vocabulary.eos, vocabulary.unknown];
+        Self(ids.map(|id| id.map_or("", |id| vocabulary.text(id)).into()))
+    }
+}
+
 pub struct Jinja(Environment<'static>);
 
 impl Jinja {
     /// The error says why the source is no chat template.
-    pub fn new(source: &str, vocabulary: &Vocabulary) -> Result<Self, String> {
+    pub fn new(source: &str, tokens: &SpecialTokens) -> Result<Self, String> {
         let mut jinja = Environment::new();
         let syntax = SyntaxConfig::builder()
             .trim_blocks(true)
@@ -62,12 +77,8 @@ impl Jinja {
             use ValueKind::{Map, Seq, String, Undefined};
             matches!(value.kind(), Map | Seq | String | Undefined)
         });
-        for (name, token) in [
-            ("bos_token", vocabulary.bos),
-            ("eos_token", vocabulary.eos),
-            ("unk_token", vocabulary.unknown),
-        ] {
-            jinja.add_global(name, token.map_or("", |token| vocabulary.text(token)));
+        for (name, text) in SpecialTokens::NAMES.into_iter().zip(&tokens.0) {
+            jinja.add_global(name, text.as_str());
         }
         jinja
             .add_template_owned(NAME, normalise(source))

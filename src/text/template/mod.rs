@@ -7,14 +7,19 @@ mod jinja;
 mod json;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use super::Tokenizer;
 use crate::api::{Chat, Code, Error, Message, Role};
 use crate::model::gguf::Metadata;
 use guard::Guard;
-use jinja::{Failure, Jinja};
+use jinja::{Failure, Jinja, SpecialTokens};
+use trial::{Judge, with_ample_stack};
+pub use trial::{Trial, Verdict};
 
 const OVERRIDE: &str = "Give a Jinja chat template with --template FILE.";
+/// Over ten times the size of Gemma 4's template, which is among the longest.
+const MAX_SOURCE_KIB: usize = 256;
 
 pub struct Template {
     /// A file whose own template is broken still serves raw requests, so this error waits.
@@ -38,13 +43,29 @@ pub struct Prompt {
 }
 
 impl Template {
-    /// Takes `replacement` if given, else the file's template, else a built-in format.
+    /// Takes `replacement` if given, else the file's template, else a built-in format. The first two
+    /// are compiled only if `judge` finds that they survive a trial.
     pub fn new(
         metadata: &Metadata,
         tokenizer: &Tokenizer,
         model_name: &str,
         replacement: Option<&str>,
+        judge: Judge,
     ) -> Result<Self, Error> {
+        let compile = |source: &str| with_ample_stack(|| Compiled::new(source, tokenizer));
+        let try_and_compile = |source: &str| {
+            if source.len() > MAX_SOURCE_KIB << 10 {
+                return Ok(Err(format!("it is longer than {MAX_SOURCE_KIB} KiB")));
+            }
+            let trial = Trial {
+                source: source.into(),
+                tokens: SpecialTokens::of(&tokenizer.vocabulary),
+            };
+            match judge(&trial)? {
+                Verdict::Survived => compile(source),
+                Verdict::Died(why) => Ok(Err(why)),
+            }
+        };
         let bad_model = |message| Error::new(Code::BadModel, message);
         let (mut notes, mut stops) = (Vec::new(), Vec::new());
         let own = match metadata.text("tokenizer.chat_template") {
@@ -52,13 +73,13 @@ impl Template {
             Err(_) => Err("it is not text".to_owned()),
         };
         let compiled = match (replacement, own) {
-            (Some(source), _) => Ok(Compiled::new(source, tokenizer).map_err(|why| {
+            (Some(source), _) => Ok(try_and_compile(source)?.map_err(|why| {
                 bad_model(format!(
                     "The template given with --template cannot be used: {why}. Correct it; it must \
                      be Jinja, like the chat_template.jinja of a Hugging Face model."
                 ))
             })?),
-            (None, Ok(Some(source))) => Compiled::new(source, tokenizer),
+            (None, Ok(Some(source))) => try_and_compile(source)?,
             (None, Ok(None)) => {
                 let inner_name = metadata.text("general.name").ok().flatten().unwrap_or("");
                 let inferred = builtin::infer(tokenizer, [model_name, inner_name]);
@@ -67,7 +88,7 @@ impl Template {
                     inferred.explanation
                 ));
                 stops = inferred.stops;
-                Compiled::new(inferred.source, tokenizer)
+                compile(inferred.source)?
             }
             (None, Err(why)) => Err(why),
         };
@@ -97,26 +118,19 @@ impl Template {
     /// The prompt for the assistant's next turn.
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt, Error> {
         let compiled = self.compiled.as_ref().map_err(Error::clone)?;
-        compiled
-            .render(chat, tokenizer)
-            .map_err(|failure| compiled.explain(failure))
+        with_ample_stack(|| {
+            compiled
+                .render(chat, tokenizer)
+                .map_err(|failure| compiled.explain(failure))
+        })?
     }
 }
 
 impl Compiled {
     fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self, String> {
-        let jinja = Jinja::new(source, &tokenizer.vocabulary)?;
+        let jinja = Jinja::new(source, &SpecialTokens::of(&tokenizer.vocabulary))?;
         // A template may build a marker from a role, so its source does not show them all.
-        let mut writing = source.to_owned();
-        let render = jinja.renderer();
-        for roles in [
-            &[Role::System, Role::User][..],
-            &[Role::User, Role::Assistant, Role::User],
-            &[Role::User, Role::Assistant, Role::Tool],
-        ] {
-            writing.extend(render(&sample_chat(roles)));
-        }
-        drop(render);
+        let writing = source.to_owned() + &write_samples(&jinja);
         let guard = Guard::new(&writing, &tokenizer.vocabulary);
         Ok(Self { jinja, guard })
     }
@@ -160,6 +174,21 @@ impl Compiled {
             )),
         }
     }
+}
+
+/// What the template makes of the usual shapes of conversation, leaving out those that it refuses.
+fn write_samples(jinja: &Jinja) -> String {
+    let render = jinja.renderer();
+    let shapes = [
+        &[Role::User][..],
+        &[Role::System, Role::User],
+        &[Role::User, Role::Assistant, Role::User],
+        &[Role::User, Role::Assistant, Role::Tool],
+    ];
+    shapes
+        .into_iter()
+        .filter_map(|roles| render(&sample_chat(roles)).ok())
+        .collect()
 }
 
 fn sample_chat(roles: &[Role]) -> Chat {

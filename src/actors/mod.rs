@@ -29,4 +29,4 @@ pub use client::{Client, Events, Reach};
 pub use daemon::Daemon;
 pub use engine::Engine;
 pub use front_end::FrontEnd;
-pub use loader::trial;
+pub use loader::template_trial;

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::actors::trial;
+use crate::actors::template_trial;
 use crate::config::ConfigError;
 use crate::worker;
 
@@ -51,7 +51,7 @@ enum Command {
     Tokenize(tokenize::Args),
     #[command(name = worker::protocol::COMMAND, hide = true)]
     Worker,
-    #[command(name = trial::COMMAND, hide = true)]
+    #[command(name = template_trial::COMMAND, hide = true)]
     TryTemplate,
 }
 
@@ -64,9 +64,8 @@ pub fn run() -> ExitCode {
         Command::Worker => {
             worker::run().map_err(|error| format!("The worker ends: {error}.").into())
         }
-        Command::TryTemplate => {
-            trial::run().map_err(|error| format!("The template cannot be tried: {error}.").into())
-        }
+        Command::TryTemplate => template_trial::run()
+            .map_err(|error| format!("The template cannot be tried: {error}.").into()),
         Command::Pull(args) => pull::run(args),
         Command::List(args) => list::run(args),
         Command::Rm(args) => rm::run(args),

@@ -13,8 +13,8 @@ mod name;
 mod progress;
 mod pull;
 mod quant;
+mod runnable;
 mod store;
-mod trial;
 
 use std::path::{Path, PathBuf};
 

@@ -12,7 +12,7 @@ use super::listing::{self, RemoteFile, id_of, total_bytes};
 use super::name::{ModelName, Variant, file_name};
 use super::progress::{Progress, Report, Task};
 use super::store::{LockedShelf, bytes_in};
-use super::{Entry, Library, download, trial};
+use super::{Entry, Library, download, runnable};
 use crate::host::Memory;
 use crate::model::Problem;
 
@@ -184,7 +184,7 @@ impl Pull<'_> {
         let name = self.record.name.clone();
         let mut path = folder;
         path.extend(self.record.files.first().map(|file| &file.name));
-        let obstacle = trial::obstacle(&path).map_err(|cause| match cause.problem {
+        let obstacle = runnable::obstacle(&path).map_err(|cause| match cause.problem {
             Problem::Io(error) => StoreError::at(&cause.path)(error).into(),
             _ => PullError::Rejected {
                 name: name.clone(),
@@ -196,7 +196,7 @@ impl Pull<'_> {
         };
         let runs = |old: &Record| {
             let path = Entry::new(&self.locked.shelf, old).path;
-            matches!(trial::obstacle(&path), Ok(None))
+            matches!(runnable::obstacle(&path), Ok(None))
         };
         let replaced = self.locked.index.replaced_by(&self.record);
         if let Some(kept) = replaced.into_iter().find(runs) {

@@ -3,7 +3,7 @@
 
 mod model;
 mod source;
-pub mod trial;
+pub mod template_trial;
 
 use std::sync::Arc;
 use std::time::Instant;

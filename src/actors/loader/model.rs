@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use pilotlight_kernels::Program;
 
 use super::source::Source;
-use super::trial;
+use super::template_trial;
 use crate::actors::address::Address;
 use crate::actors::engine_supervisor::Wiring;
 use crate::actors::scheduler;
@@ -47,15 +47,8 @@ impl Model {
             program,
             trained_context,
         } = Network::build(&file).map_err(in_file)?;
-        let tokenizer = Tokenizer::new(&file.metadata).map_err(in_file)?;
-        if tokenizer.vocabulary_size() > program.vocabulary {
-            let what = format!(
-                "it has {} tokens, but weights for {}",
-                tokenizer.vocabulary_size(),
-                program.vocabulary
-            );
-            return Err(in_file(Problem::Damaged(what)).into());
-        }
+        let tokenizer =
+            Tokenizer::for_weights(&file.metadata, program.vocabulary).map_err(in_file)?;
         // With no default model, the template can only be meant for whichever is asked for.
         let replacement = wiring
             .template
@@ -66,7 +59,7 @@ impl Model {
             &tokenizer,
             &source.name,
             replacement,
-            &trial::judge,
+            &template_trial::judge,
         )?;
 
         let sizes = Sizes::of(&program);

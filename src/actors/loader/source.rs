@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::api::{Code, Error};
 use crate::config::Config;
-use crate::library::{Library, ModelName, names_a_file};
+use crate::library::{Library, ModelName, Progress, names_a_file};
 use crate::model::Problem;
 use crate::model::gguf::{parse_shard_name, shards_by_name};
 
@@ -93,7 +93,11 @@ impl Finder {
     }
 
     pub fn pull(&self, name: &ModelName) -> Result<(), Error> {
-        let pulled = self.library.pull(name, &mut |_| ());
+        let pulled = self.library.pull(name, &mut |progress| {
+            if let Progress::Note(note) = progress {
+                log::info!("{note}");
+            }
+        });
         pulled
             .map(drop)
             .map_err(|error| Error::new(Code::ModelNotFound, error))
@@ -107,16 +111,17 @@ impl Finder {
     }
 
     fn only_model(&self) -> Result<(String, PathBuf), Error> {
-        let mut entries = self.library.list()?;
-        let advice = match entries.len() {
-            1 => {
-                return Ok(entries
-                    .pop()
-                    .map(|entry| (entry.name, entry.path))
-                    .unwrap_or_default());
+        // It may hold the very model that has answered such requests until now.
+        if let Some((_, error)) = self.library.unreadable()?.pop() {
+            return Err(error);
+        }
+        let entries = self.library.list()?;
+        let advice = match &entries[..] {
+            [only] => return Ok((only.name.clone(), only.path.clone())),
+            [] => {
+                "The library is empty: try `pilotlight pull HuggingFaceTB/SmolLM2-135M-Instruct`."
+                    .into()
             }
-            0 => "The library is empty: try `pilotlight pull HuggingFaceTB/SmolLM2-135M-Instruct`."
-                .into(),
             _ => format!(
                 "Name one of {}.",
                 entries

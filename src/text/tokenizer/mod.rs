@@ -34,6 +34,17 @@ enum Algorithm {
 }
 
 impl Tokenizer {
+    /// For a model whose weights have `rows` tokens. Any beyond the vocabulary are padding.
+    pub fn for_weights(metadata: &Metadata, rows: usize) -> Result<Self, Problem> {
+        let tokenizer = Self::new(metadata)?;
+        match tokenizer.vocabulary_size() {
+            tokens if tokens <= rows => Ok(tokenizer),
+            tokens => Err(Problem::Damaged(format!(
+                "it has {tokens} tokens, but weights for {rows}"
+            ))),
+        }
+    }
+
     pub fn new(metadata: &Metadata) -> Result<Self, Problem> {
         let (vocabulary, algorithm, adds_bos);
         match metadata.require("tokenizer.ggml.model", Metadata::text)? {

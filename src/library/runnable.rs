@@ -17,10 +17,5 @@ pub fn obstacle(path: &Path) -> Result<Option<Problem>, ModelError> {
 
 fn load(file: &Gguf) -> Result<(), Problem> {
     let rows = Network::build(file)?.program.vocabulary;
-    let tokens = Tokenizer::new(&file.metadata)?.vocabulary_size();
-    if tokens > rows {
-        let what = format!("it has {tokens} tokens, but weights for {rows}");
-        return Err(Problem::Damaged(what));
-    }
-    Ok(())
+    Tokenizer::for_weights(&file.metadata, rows).map(drop)
 }

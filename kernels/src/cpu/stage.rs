@@ -17,6 +17,8 @@ use crate::{Batch, Buffer, Fault, Memory, Norm, Op, Slot, Stage, StageSpec, Tens
 
 /// The bytes of weights that a thread pages in at a time.
 const PAGING_CHUNK: usize = 4 << 20;
+/// Linux maps this much around each page fault, so touching more often only adds cache misses.
+const FAULT_AROUND: usize = 64 << 10;
 
 pub struct CpuStage<S> {
     simd: S,
@@ -82,7 +84,7 @@ impl<S: Simd> CpuStage<S> {
     }
 }
 
-/// Touches every page of the weights, so that a loaded model answers at full speed.
+/// Maps the weights in, so that a loaded model answers at full speed.
 fn page_in<'a>(pool: &Pool, tensors: impl Iterator<Item = &'a [u8]>) {
     let chunks: Vec<_> = tensors
         .flat_map(|bytes| bytes.chunks(PAGING_CHUNK))
@@ -91,7 +93,7 @@ fn page_in<'a>(pool: &Pool, tensors: impl Iterator<Item = &'a [u8]>) {
         std::hint::black_box(
             chunks[chunk]
                 .iter()
-                .step_by(4096)
+                .step_by(FAULT_AROUND)
                 .fold(0, |all, byte| all ^ byte),
         );
     });

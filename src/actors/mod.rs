@@ -13,6 +13,7 @@
 //! Each request has a task of its own beside them. Front ends see only [`Engine`] and [`Client`].
 
 mod address;
+mod blocking;
 mod client;
 mod daemon;
 mod device;

@@ -45,7 +45,7 @@ pub struct Source<'a> {
 }
 
 impl Input {
-    /// With room for this many values. Memory that is never used is never touched.
+    /// With room for this many values, in either packing.
     pub fn with_capacity(values: usize) -> Self {
         Self {
             tokens: 0,

@@ -24,7 +24,9 @@ use super::elementwise::silu;
 use super::input::{Input, Quantized};
 use super::pool::Pool;
 use super::simd::{Simd, Twice};
-use super::unpack::{Block, FLOAT_GROUP, Group, Scaling, Sink, Unpack, centre, with_unpacker};
+use super::unpack::{
+    Block, FLOAT_GROUP, GROUP, Group, Scaling, Sink, Unpack, centre, with_unpacker,
+};
 use crate::Format;
 
 /// The rows that a thread takes at a time. Every vector width divides it.
@@ -248,7 +250,7 @@ impl<S: Simd> Sink<S> for Accumulator<'_, S> {
     #[inline(always)]
     fn group(&mut self, group: Group<S>) {
         let simd = self.simd;
-        let inputs = &self.input.quantized[self.advance(32)];
+        let inputs = &self.input.quantized[self.advance(GROUP)];
         for (input, Sums(sums)) in inputs.iter().zip(&mut *self.sums) {
             let sums = &mut sums[self.first_lane..];
             let product = weigh(simd, &group, input);

@@ -14,6 +14,7 @@ use pilotlight_kernels::{Batch, StageSpec};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::oneshot;
 
+use super::blocking::off_task;
 use super::{engine_supervisor, scheduler, shared_file};
 use crate::host;
 use crate::policy::{Cause, Loss, Notice, StageId, Verdict, Watchdog};
@@ -218,10 +219,7 @@ impl State {
         let output = if values <= QUICK {
             read()
         } else {
-            tokio::task::spawn_blocking(read)
-                .await
-                .map_err(io::Error::from)
-                .flatten()
+            off_task(read).await.map_err(io::Error::other).flatten()
         };
         output.map_err(exchange_failed)
     }

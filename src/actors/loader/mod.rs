@@ -1,4 +1,4 @@
-//! The loader: finds models, checks them, and keeps them while they fit. All reading happens off
+//! The loader: finds models, checks them, and keeps them while they fit. Their files are read off
 //! the actor's task.
 
 mod model;
@@ -11,8 +11,8 @@ use std::time::Instant;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::oneshot;
 
+use super::blocking::off_task;
 use super::engine_supervisor::Wiring;
-use super::request::off_task;
 use super::scheduler;
 use crate::api::{Code, Error};
 use crate::host::Memory;

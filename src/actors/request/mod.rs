@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 
+use super::blocking::off_task;
 use super::engine::{Admission, Engine};
 use super::loader::{self, Model};
 use crate::api::{Code, Count, Error, Event, Input, Priority, Purpose, Scores, Work};
@@ -53,15 +53,15 @@ impl Task {
         };
         let mut generation = Generation::new(self.arrival);
         let outcome = tokio::select! {
-            outcome = self.work(work, &mut generation) => outcome.map(Some),
+            outcome = self.work(work, &mut generation) => outcome,
             () = self.admission.cancel.notified() => Ok(None),
             error = expired => Err(error),
             () = self.engine.stopping() => Err(Error::interrupted()),
             () = self.events.closed() => return,
         };
         let last = match outcome {
-            Ok(Some(Answered::With(event))) => vec![event],
-            Ok(Some(Answered::InGeneration) | None) => generation.finish().await,
+            Ok(Some(event)) => vec![event],
+            Ok(None) => generation.finish().await,
             Err(error) => {
                 drop(generation);
                 vec![Event::Error(error)]
@@ -75,7 +75,9 @@ impl Task {
         }
     }
 
-    async fn work(&self, work: Work, generation: &mut Generation) -> Result<Answered, Error> {
+    /// Gives the last event, or nothing if `generation` has it. That is kept outside the work, so
+    /// that a cancel can still say what there was.
+    async fn work(&self, work: Work, generation: &mut Generation) -> Result<Option<Event>, Error> {
         let model = self
             .engine
             .loader()
@@ -95,12 +97,12 @@ impl Task {
         .await??;
 
         match work.purpose {
-            Purpose::Render => Ok(Answered::With(Event::Rendered {
+            Purpose::Render => Ok(Some(Event::Rendered {
                 text: prompt.text,
                 tokens: prompt.tokens,
                 notes: prompt.notes,
             })),
-            Purpose::Score => Ok(Answered::With(Event::Scores(
+            Purpose::Score => Ok(Some(Event::Scores(
                 self.score(model, work.priority, prompt.tokens).await?,
             ))),
             Purpose::Generate(settings) => {
@@ -109,7 +111,7 @@ impl Task {
                 generation
                     .run(seat, prompt, from_chat, &settings, &self.events)
                     .await?;
-                Ok(Answered::InGeneration)
+                Ok(None)
             }
         }
     }
@@ -163,12 +165,6 @@ impl Task {
             job,
         )
     }
-}
-
-enum Answered {
-    With(Event),
-    /// It is kept outside the work, so that a cancel can still say what there was.
-    InGeneration,
 }
 
 fn read_input(model: &Model, input: Input) -> Result<Prompt, Error> {
@@ -227,17 +223,4 @@ fn check_length(model: &Model, length: usize, room: usize) -> Result<(), Error> 
         ));
     }
     Ok(())
-}
-
-/// Runs blocking work where it holds up no actor. A panic in it is an error for the caller alone. If
-/// the caller leaves before the work has started, it never does.
-pub async fn off_task<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Error> {
-    let mut task = JoinSet::new();
-    task.spawn_blocking(work);
-    task.join_next()
-        .await
-        .and_then(Result::ok)
-        .ok_or_else(Error::interrupted)
 }

@@ -9,7 +9,7 @@ use super::changes::Changes;
 use super::engine_supervisor::{EngineSupervisor, Wiring};
 use super::front_end::{FrontEnd, FrontEndActor};
 use super::supervisor::{Child, Supervisor};
-use super::{Engine, address::Address};
+use super::{Engine, Pulse, address::Address};
 use crate::config::Config;
 use crate::host::Memory;
 
@@ -66,6 +66,13 @@ impl Daemon {
 
     pub fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        Pulse {
+            root: self.root.clone(),
+            engine: self.engine.clone(),
+        }
     }
 
     /// Ends every request with an error, and kills the workers without waiting for them.

@@ -33,6 +33,7 @@ struct Shared {
     changes: Changes,
     large_inputs: Arc<Semaphore>,
     sessions: Sessions,
+    draining: watch::Sender<bool>,
     stopping: watch::Sender<bool>,
 }
 
@@ -68,6 +69,7 @@ impl Engine {
             changes: wiring.changes.clone(),
             large_inputs: Arc::new(Semaphore::new(1)),
             sessions: Sessions::new(wiring.config.sessions.memory.0),
+            draining: watch::Sender::new(false),
             stopping: watch::Sender::new(false),
         }))
     }
@@ -99,11 +101,32 @@ impl Engine {
         }
     }
 
-    pub fn is_stopping(&self) -> bool {
-        *self.0.stopping.borrow()
+    /// Admits no more requests, for good. Tells how many are still open.
+    pub fn refuse_requests(&self) -> usize {
+        self.0.draining.send_replace(true);
+        self.0.changes.mark();
+        self.admitted().len()
     }
 
-    /// Completes when the daemon is asked to stop.
+    pub fn is_draining(&self) -> bool {
+        *self.0.draining.borrow()
+    }
+
+    /// Completes when the daemon begins to refuse requests.
+    pub async fn draining(&self) {
+        // The sender lives as long as `self`.
+        let _ = self.0.draining.subscribe().wait_for(|it| *it).await;
+    }
+
+    /// Completes when no request is open.
+    pub async fn drained(&self) {
+        let mut changes = self.watch_status();
+        while !self.admitted().is_empty() {
+            changes.stale().await;
+        }
+    }
+
+    /// Completes when the requests that are still open must end.
     pub async fn stopping(&self) {
         // The sender lives as long as `self`.
         let _ = self
@@ -120,6 +143,7 @@ impl Engine {
     }
 
     pub(super) async fn stop(&self) {
+        self.refuse_requests();
         self.0.stopping.send_replace(true);
         self.0.stopping.closed().await;
     }
@@ -191,6 +215,10 @@ impl Engine {
         id: Option<&RequestId>,
     ) -> Result<Admission, Error> {
         let mut admitted = self.admitted();
+        if self.is_draining() {
+            let message = "Pilotlight is stopping, and takes no new requests. Send it again when Pilotlight is back.";
+            return Err(Error::new(Code::Interrupted, message));
+        }
         if admitted.len() >= self.0.capacity {
             let message = format!(
                 "Pilotlight is busy with {} requests. Ask again in a moment, or raise limits.queued.",

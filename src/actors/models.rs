@@ -17,6 +17,11 @@ impl Engine {
         self.consult(Catalog::list).await
     }
 
+    /// The names of the models that are loaded, or on their way to that.
+    pub async fn models_held(&self) -> Result<Vec<String>, Error> {
+        self.loader().ask(super::loader::Message::Held).await
+    }
+
     pub async fn model(&self, name: Option<String>) -> Result<Listed, Error> {
         self.consult(move |catalog| catalog.find(name.as_deref()))
             .await

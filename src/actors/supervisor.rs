@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
+use tokio::sync::oneshot;
 
 use crate::policy::Backoff;
 
@@ -43,17 +44,20 @@ pub struct Watched {
     backoff: Backoff,
 }
 
-/// Start the child with this index.
-pub struct Restart(usize);
+pub enum Message {
+    /// Start the child with this index.
+    Restart(usize),
+    Ping(oneshot::Sender<()>),
+}
 
 impl Actor for Supervisor {
-    type Msg = Restart;
+    type Msg = Message;
     type State = Vec<Watched>;
     type Arguments = Vec<Child>;
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Restart>,
+        myself: ActorRef<Message>,
         children: Vec<Child>,
     ) -> Result<Self::State, ActorProcessingErr> {
         let mut watched = Vec::new();
@@ -71,10 +75,17 @@ impl Actor for Supervisor {
 
     async fn handle(
         &self,
-        myself: ActorRef<Restart>,
-        Restart(index): Restart,
+        myself: ActorRef<Message>,
+        message: Message,
         children: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
+        let index = match message {
+            Message::Restart(index) => index,
+            Message::Ping(reply) => {
+                let _ = reply.send(());
+                return Ok(());
+            }
+        };
         let watched = &mut children[index];
         watched.since = Instant::now();
         match (watched.child.start)(myself.get_cell()).await {
@@ -86,7 +97,7 @@ impl Actor for Supervisor {
 
     async fn handle_supervisor_evt(
         &self,
-        myself: ActorRef<Restart>,
+        myself: ActorRef<Message>,
         event: SupervisionEvent,
         children: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
@@ -102,7 +113,7 @@ impl Actor for Supervisor {
 }
 
 impl Watched {
-    fn restart_later(&mut self, supervisor: &ActorRef<Restart>, index: usize, cause: &str) {
+    fn restart_later(&mut self, supervisor: &ActorRef<Message>, index: usize, cause: &str) {
         self.running = None;
         let wait = self.backoff.after(self.since.elapsed());
         log::error!(
@@ -110,7 +121,7 @@ impl Watched {
             self.child.name,
             when(wait)
         );
-        supervisor.send_after(wait, move || Restart(index));
+        supervisor.send_after(wait, move || Message::Restart(index));
     }
 }
 

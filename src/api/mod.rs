@@ -29,6 +29,6 @@ pub use request::{Generate, Input, Priority, Purpose, Request, Work};
 pub use sampling::{PartialSampling, Sampling};
 pub use status::{
     CardMemory, DeviceState, DeviceStatus, Happening, Incident, ModelStatus, StageStatus, State,
-    Status, Upload,
+    Status, Upload, driver_code,
 };
 pub use wording::{Bytes, Count, did_you_mean, excerpt, seconds_with_units};

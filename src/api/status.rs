@@ -30,6 +30,13 @@ impl Status {
     pub const SEARCHING: &str = "The search for GPUs is under way.";
 }
 
+/// The number of the driver's error that a device's reason cites.
+pub fn driver_code(reason: &str) -> Option<u32> {
+    let (_, rest) = reason.split_once("CUDA error ")?;
+    let digits = rest.split(|c: char| !c.is_ascii_digit()).next()?;
+    digits.parse().ok()
+}
+
 /// Something that happened to a device, once or many times over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {

@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 
 use super::pull::pull_with_progress;
 use super::settings::Settings;
-use super::{Outcome, serve};
+use super::{Outcome, greeting, serve};
 use crate::actors::{Daemon, Preload};
 use crate::api::{Event, Reply, Status};
 use crate::config::Config;
@@ -186,7 +186,7 @@ pub fn unexpected(event: Event) -> Box<dyn std::error::Error + Send + Sync> {
 fn find_daemon(config: &Config) -> Outcome<Option<UnixStream>> {
     for path in config.socket_paths() {
         match UnixStream::connect(&path) {
-            Ok(stream) => return Ok(Some(stream)),
+            Ok(stream) => return greeting::await_daemon(&stream).map(|()| Some(stream)),
             Err(error)
                 if matches!(
                     error.kind(),

@@ -5,9 +5,9 @@ use std::time::Duration;
 use log::LevelFilter;
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::Outcome;
+use super::service::{self, StopSignals};
 use super::settings::Settings;
 use crate::actors::{Daemon, FrontEnd, Preload};
 use crate::config::{Config, ConfigError, LogLevel, read_text};
@@ -65,6 +65,12 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Outcome {
+    run_daemon(&args).inspect_err(|error| host::systemd::status(&format!("failed: {error}")))
+}
+
+fn run_daemon(args: &Args) -> Outcome {
+    // SAFETY: this is the start of the command.
+    unsafe { host::systemd::take_sockets() }?;
     let config = args.config()?;
     host::log::start(match config.log.level {
         LogLevel::Error => LevelFilter::Error,
@@ -90,14 +96,12 @@ pub fn run(args: Args) -> Outcome {
 }
 
 async fn serve(config: Config) -> Outcome {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let path = config.socket_paths().swap_remove(0);
+    let mut signals = StopSignals::catch()?;
+    let listener = socket::Listener::for_config(&config)?;
+    let (path, grace) = (listener.path().to_owned(), config.limits.stop_grace);
     let front_ends = [
         http::front_end(&config.http)?,
-        Some(socket::front_end(socket::Listener::open(&path)?)),
+        Some(socket::front_end(listener)),
         mqtt::front_end(&config),
     ];
     let daemon = start(
@@ -111,11 +115,11 @@ async fn serve(config: Config) -> Outcome {
         env!("CARGO_PKG_VERSION"),
         path.display()
     );
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    log::info!("Stopping.");
+    let life = async {
+        signals.next().await;
+        service::drain(daemon.engine(), grace, &mut signals).await;
+    };
+    service::attend(daemon.engine().clone(), daemon.pulse(), life).await;
     daemon.stop().await;
     Ok(())
 }

@@ -10,6 +10,7 @@ mod values;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use pilotlight_kernels::cpu::KernelSet;
 use serde::{Deserialize, Serialize};
@@ -83,6 +84,9 @@ pub struct Limits {
     #[serde(deserialize_with = "values::running")]
     pub running: usize,
     pub queued: u16,
+    /// How long a stop waits for the requests that are open.
+    #[serde(deserialize_with = "values::grace")]
+    pub stop_grace: Duration,
 }
 
 impl Limits {
@@ -95,6 +99,7 @@ impl Default for Limits {
         Self {
             running: 16,
             queued: 256,
+            stop_grace: Duration::from_secs(30),
         }
     }
 }

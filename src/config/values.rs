@@ -148,6 +148,14 @@ pub(super) fn idle_time<'de, D: Deserializer<'de>>(
     Ok(Some(time).filter(|time| !time.is_zero()))
 }
 
+pub(super) fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    const ADVICE: &str = "write seconds, or a time of up to a day such as \"30s\" or \"2m\"";
+    let text = word(deserializer)?;
+    let seconds = text.parse().ok().or_else(|| seconds_with_units(&text));
+    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    (seconds.map(Duration::from_secs_f64)).ok_or_else(|| D::Error::custom(ADVICE))
+}
+
 /// Any value as text in lower case, with or without its quotes.
 pub(super) fn word<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     Ok(match toml::Value::deserialize(deserializer)? {

@@ -15,6 +15,7 @@ mod pci;
 mod process;
 mod proven;
 mod root;
+pub mod systemd;
 
 pub use cores::Cores;
 pub use cpu_name::cpu_name;

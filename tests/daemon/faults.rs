@@ -126,7 +126,7 @@ fn child_of(parent: u32) -> Option<u32> {
 
 #[test]
 fn stopping_ends_each_request_with_an_error_and_removes_the_socket() {
-    let mut daemon = Daemon::babbling(&ROOMY);
+    let mut daemon = Daemon::babbling(&[ROOMY, ["--set", "limits.stop_grace=0.2s"]].concat());
     let (worker, mut client) = (daemon.worker(), daemon.begin(&endless("a")));
     client.event();
     signal(daemon.process.0.id(), Signal::TERM);

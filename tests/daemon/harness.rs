@@ -95,9 +95,16 @@ impl Home {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
-            if ["PILOTLIGHT_", "XDG_", "STATE_DIRECTORY", "JOURNAL_STREAM"]
-                .iter()
-                .any(|ours| name.to_string_lossy().starts_with(ours))
+            if [
+                "PILOTLIGHT_",
+                "XDG_",
+                "STATE_DIRECTORY",
+                "JOURNAL_STREAM",
+                "NOTIFY_SOCKET",
+                "CREDENTIALS_DIRECTORY",
+            ]
+            .iter()
+            .any(|ours| name.to_string_lossy().starts_with(ours))
             {
                 command.env_remove(name);
             }
@@ -205,6 +212,12 @@ impl Daemon {
 
     pub fn log(&self) -> String {
         fs::read_to_string(self.home.path("log")).unwrap()
+    }
+
+    /// The second signal ends the requests that the first would wait for.
+    pub fn stop_at_once(&mut self) -> ExitStatus {
+        signal(self.process.0.id(), Signal::INT);
+        self.stop(Signal::TERM)
     }
 
     pub fn stop(&mut self, how: Signal) -> ExitStatus {

@@ -21,6 +21,7 @@ mod quantize;
 mod reference;
 mod same_bytes;
 mod sampling;
+mod service;
 mod sessions;
 mod spelling;
 mod tiny;

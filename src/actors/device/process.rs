@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal};
 use tokio::process::Command;
 use tokio::sync::oneshot;
 
+use crate::host;
 use crate::policy::Cause;
 use crate::worker::protocol;
 
@@ -41,6 +42,7 @@ impl Process {
             command = Command::new("/proc/self/exe");
             command.arg0("pilotlight");
         }
+        host::systemd::withhold_from(command.as_std_mut());
         let (ours, theirs) = UnixStream::pair()?;
         // A group of its own keeps Ctrl-C from it, and lets a wrapper's children be killed with it.
         command

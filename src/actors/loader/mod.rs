@@ -37,6 +37,8 @@ pub enum Message {
     Get(Option<String>, Reply),
     /// Why the configured model cannot answer, if it cannot.
     Trouble(oneshot::Sender<Option<String>>),
+    /// The names of the models that are kept or being read.
+    Held(oneshot::Sender<Vec<String>>),
     /// Where the model of this name, or the default, runs or would run.
     Plan(Option<String>, PlanReply),
     /// An open model needs a plan.
@@ -110,12 +112,13 @@ impl Actor for Loader {
         message: Message,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
-        if !matches!(message, Message::Trouble(_)) {
+        if !matches!(message, Message::Trouble(_) | Message::Held(_)) {
             state.wiring.changes.mark();
         }
         match message {
             Message::Get(name, reply) => state.find(name, reply),
             Message::Trouble(reply) => drop(reply.send(state.trouble.clone())),
+            Message::Held(reply) => drop(reply.send(state.held())),
             Message::Found(Ok(source), _, reply) => state.get(source, reply),
             Message::Found(Err(error), name, reply) => state.not_found(error, name, reply),
             Message::Plan(name, reply) => state.read_for_plan(name, reply),
@@ -132,6 +135,12 @@ impl Actor for Loader {
 }
 
 impl State {
+    fn held(&self) -> Vec<String> {
+        let kept = self.kept.iter().map(|kept| &kept.source);
+        let sources = kept.chain(self.loading.iter().map(|(source, _)| source));
+        sources.map(|source| source.name.clone()).collect()
+    }
+
     /// Looks each time, since a pull or a copy may have replaced the file.
     fn find(&self, name: Option<String>, reply: Reply) {
         let (finder, asked) = (self.finder.clone(), name.clone());

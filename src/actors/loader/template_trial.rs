@@ -7,6 +7,7 @@ use std::process::{Command, Output, Stdio};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 
 use crate::api::{Code, Error};
+use crate::host;
 use crate::text::{Trial, Verdict};
 
 /// The hidden subcommand that calls [`run`].
@@ -35,7 +36,9 @@ fn run_child(trial: &Trial) -> io::Result<Output> {
     let input = serde_json::to_vec(trial)?;
     // Through /proc, so that an upgrade on disk cannot mix versions. A group of its own keeps Ctrl-C
     // from it, and a backtrace would use up its time.
-    let mut child = Command::new("/proc/self/exe")
+    let mut command = Command::new("/proc/self/exe");
+    host::systemd::withhold_from(&mut command);
+    let mut child = command
         .arg0("pilotlight")
         .arg(COMMAND)
         .env("RUST_BACKTRACE", "0")

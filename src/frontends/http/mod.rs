@@ -18,6 +18,7 @@ use serde_json::{Map, json};
 use crate::actors::{Client, Engine, FrontEnd, Reach};
 use crate::api::{Error, Event, Request, Status};
 use crate::config::Http;
+use crate::host::systemd;
 use guard::{Guard, SetupError};
 use notes::NoteLog;
 
@@ -31,9 +32,10 @@ struct Service {
     keep_awake: bool,
 }
 
-/// Nothing, unless the config has an address to listen on.
+/// Nothing, unless systemd has passed a port or the config has an address to listen on.
 pub fn front_end(config: &Http) -> Result<Option<FrontEnd>, SetupError> {
-    let Some(address) = config.listen else {
+    let passed = systemd::tcp_socket().and_then(|socket| socket.local_addr().ok());
+    let Some(address) = passed.or(config.listen) else {
         return Ok(None);
     };
     let (guard, keep_awake) = (Arc::new(Guard::new(config, address)?), config.keep_awake);

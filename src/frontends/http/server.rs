@@ -22,6 +22,7 @@ use super::guard::Guard;
 use super::{NAME, Service, routes};
 use crate::actors::Engine;
 use crate::config::Http;
+use crate::host::systemd;
 
 const MAX_CONNECTIONS: usize = 512;
 /// Addresses that are not allowed have places of their own, so they cannot crowd out the others.
@@ -82,7 +83,11 @@ pub(super) async fn serve(address: SocketAddr, guard: Arc<Guard>, service: Servi
 
 async fn listen(address: SocketAddr, engine: &Engine) -> TcpListener {
     loop {
-        match TcpListener::bind(address).await {
+        let bound = match systemd::tcp_socket() {
+            Some(passed) => passed.try_clone().and_then(TcpListener::from_std),
+            None => TcpListener::bind(address).await,
+        };
+        match bound {
             Ok(listener) => {
                 engine.report(NAME, None);
                 let address = listener.local_addr().unwrap_or(address);

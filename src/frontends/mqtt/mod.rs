@@ -167,8 +167,11 @@ impl Session {
         mut deliveries: UnboundedReceiver<Delivery>,
         mut pool: Option<Membership>,
     ) {
+        let mut sharing = pool.as_ref().map(|(link, _)| link.clone());
         loop {
             tokio::select! {
+                // The pool's other members can answer what this one could only keep.
+                () = self.engine.draining(), if sharing.is_some() => sharing.take().iter().for_each(Publisher::leave),
                 Some(delivery) = deliveries.recv() => self.receive(delivery),
                 Some((delivery, link)) = next_shared(&mut pool) => self.requests.take(delivery, Source::Pool, link),
                 () = self.requests.tend() => {}
@@ -178,7 +181,7 @@ impl Session {
         // First, since a broker that has gone silent uses up all the time that a stop has.
         self.requests.note_clean_stop();
         // The broker keeps what this node has not acknowledged, but not what the pool has sent it.
-        if let Some((link, _)) = &pool {
+        if let Some(link) = sharing {
             link.leave();
         }
         while let Some((delivery, link)) = next_shared(&mut pool).await {

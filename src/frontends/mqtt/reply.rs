@@ -49,7 +49,7 @@ impl Relay {
 
     fn is_stop(&self, event: &Event) -> bool {
         matches!(event, Event::Error(error) if error.code == Code::Interrupted)
-            && self.engine.is_stopping()
+            && self.engine.is_draining()
     }
 
     async fn is_kept(&mut self) -> bool {

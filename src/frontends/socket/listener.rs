@@ -8,13 +8,17 @@ use std::path::{Path, PathBuf};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::{UnixListener, UnixStream};
 
+use crate::config::Config;
+use crate::host::systemd;
+
 /// The owner and the group may connect.
 const MODE: u32 = 0o660;
 
 pub struct Listener {
     socket: UnixListener,
     path: PathBuf,
-    inode: u64,
+    /// Of the file to remove at the end. A socket of systemd's stays.
+    inode: Option<u64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -28,8 +32,38 @@ pub enum ListenError {
 }
 
 impl Listener {
+    /// The socket that systemd has passed, or else one at the configured path.
+    pub fn for_config(config: &Config) -> Result<Self, ListenError> {
+        let configured = config.socket_paths().swap_remove(0);
+        let Some(passed) = systemd::unix_socket() else {
+            return Self::open(&configured);
+        };
+        let listener = Self::adopt(passed).map_err(|error| ListenError::Io(configured, error))?;
+        if (config.socket.path.as_ref()).is_some_and(|path| *path != listener.path) {
+            log::warn!(
+                "socket.path is ignored, since systemd has passed the socket {}. Change ListenStream= in pilotlight.socket instead.",
+                listener.path.display()
+            );
+        }
+        Ok(listener)
+    }
+
+    fn adopt(passed: &std::os::unix::net::UnixListener) -> io::Result<Self> {
+        let address = passed.local_addr()?;
+        let path = address.as_pathname();
+        Ok(Self {
+            socket: UnixListener::from_std(passed.try_clone()?)?,
+            path: path.unwrap_or(Path::new("an abstract socket")).to_owned(),
+            inode: None,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Replaces a socket that a dead daemon left behind, and nothing else.
-    pub fn open(path: &Path) -> Result<Self, ListenError> {
+    fn open(path: &Path) -> Result<Self, ListenError> {
         let failed = |error| ListenError::Io(path.to_owned(), error);
         if let Ok(found) = path.symlink_metadata() {
             if !found.file_type().is_socket() {
@@ -60,7 +94,7 @@ impl Listener {
         Ok(Self {
             socket: UnixListener::from_std(socket.into())?,
             path: path.to_owned(),
-            inode: path.metadata()?.ino(),
+            inode: Some(path.metadata()?.ino()),
         })
     }
 
@@ -75,7 +109,7 @@ impl Drop for Listener {
         if self
             .path
             .metadata()
-            .is_ok_and(|found| found.ino() == self.inode)
+            .is_ok_and(|found| Some(found.ino()) == self.inode)
         {
             let _ = fs::remove_file(&self.path);
         }

@@ -81,7 +81,7 @@ fn a_stream_that_is_cut_short_ends_in_an_error_and_not_as_complete() {
     let whole = web.begin(CHATS[0], &endless(false));
     web.daemon.wait_for_load(3, 0);
     let readers = replies.map(|reply| std::thread::spawn(|| reply.parts()));
-    assert!(web.daemon.stop(Signal::TERM).success());
+    assert!(web.daemon.stop_at_once().success());
     Reply::read(whole).assert_refused(503, "Send it again");
     for reader in readers {
         let parts = reader.join().unwrap();

@@ -184,7 +184,7 @@ fn the_broker_cancels_only_its_own_requests_and_hears_of_a_stop() {
         &["-q", "0"],
     );
     daemon.wait_for_load(3, 0);
-    daemon.stop(Signal::TERM);
+    daemon.stop_at_once();
     assert_error(&replies.event(), "interrupted", "stopped");
 }
 

@@ -113,7 +113,10 @@ fn clean_stops_cost_a_request_nothing_and_two_crashes_end_it() {
         Signal::KILL,
     ] {
         daemon.wait_for_load(1, 0);
-        daemon.stop(how);
+        match how {
+            Signal::TERM => daemon.stop_at_once(),
+            _ => daemon.stop(how),
+        };
         daemon = online(next_daemon(&broker, &[]));
     }
     let message = replies.message();

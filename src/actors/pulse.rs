@@ -1,0 +1,30 @@
+//! Finding out whether the actors still take messages.
+
+use ractor::ActorCell;
+use tokio::sync::oneshot;
+
+use super::{Engine, supervisor};
+
+pub struct Pulse {
+    pub(super) root: ActorCell,
+    pub(super) engine: Engine,
+}
+
+impl Pulse {
+    /// False if an actor is gone. It never completes while one is stuck.
+    pub async fn is_felt(&self) -> bool {
+        // Of the root's children, only the front ends' supervisor takes this kind of message.
+        let mut front_ends = false;
+        for child in self.root.get_children() {
+            front_ends |= answers(&child).await;
+        }
+        // A status passes through the scheduler, the engine supervisor and the loader.
+        front_ends && answers(&self.root).await && self.engine.status().await.is_ok()
+    }
+}
+
+async fn answers(supervisor: &ActorCell) -> bool {
+    let (reply, answer) = oneshot::channel();
+    let sent = supervisor.send_message(supervisor::Message::Ping(reply));
+    sent.is_ok() && answer.await.is_ok()
+}

@@ -32,6 +32,12 @@ impl StatusWatch {
         self.engine.status().await
     }
 
+    /// With the figures that change unmarked, for a reader that also reads at intervals.
+    pub async fn read_measured(&mut self) -> Result<Status, Error> {
+        self.marks.mark_unchanged();
+        self.engine.measured_status().await
+    }
+
     /// Completes once the status may differ from the last that was read. That is at every step of an
     /// answer, so a caller should pause between readings.
     pub async fn stale(&mut self) {

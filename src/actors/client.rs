@@ -56,7 +56,7 @@ impl Client {
         // The channel is new, so it has room, and its receiver is still here.
         let answer = |event| drop(events.try_send(event));
         match request {
-            Err(error) => answer(Event::Error(error)),
+            Err(error) => answer(self.refusal(error)),
             Ok(Request::Cancel) => match id.and_then(|id| self.cancel(id)) {
                 Some(event) => answer(event),
                 None => return Events { receiver: None },
@@ -64,7 +64,7 @@ impl Client {
             Ok(Request::Status) => {
                 let engine = self.engine.clone();
                 tokio::spawn(async move {
-                    let status = engine.status().await;
+                    let status = engine.measured_status().await;
                     events
                         .send(status.map_or_else(Event::Error, Event::Status))
                         .await
@@ -112,13 +112,19 @@ impl Client {
                     Ok(admission) => drop(tokio::spawn(
                         Task::new(self.engine.clone(), admission, events, &work).run(*work),
                     )),
-                    Err(error) => answer(Event::Error(error)),
+                    Err(error) => answer(self.refusal(error)),
                 }
             }
         }
         Events {
             receiver: Some(receiver),
         }
+    }
+
+    fn refusal(&self, error: Error) -> Event {
+        let event = Event::Error(error);
+        self.engine.tally().count(&event);
+        event
     }
 
     /// The cancel of a client's own request has no answer but that request's last event, even one

@@ -11,8 +11,10 @@ use super::changes::{Changes, StatusWatch};
 use super::client::ClientId;
 use super::engine_supervisor::{self, Wiring};
 use super::sessions::Sessions;
+use super::tally::Tally;
 use super::{loader, scheduler};
-use crate::api::{Code, Error, Event, Layout, RequestId, State, Status};
+use crate::api::{Code, Error, Event, HostMemory, Layout, RequestId, State, Status};
+use crate::host::Memory;
 
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
@@ -29,7 +31,7 @@ struct Shared {
     arrivals: AtomicU64,
     /// By front end.
     troubles: Mutex<BTreeMap<&'static str, String>>,
-    speed: Mutex<Option<f64>>,
+    tally: Tally,
     changes: Changes,
     large_inputs: Arc<Semaphore>,
     sessions: Sessions,
@@ -65,7 +67,7 @@ impl Engine {
             admitted: Mutex::default(),
             arrivals: AtomicU64::new(0),
             troubles: Mutex::default(),
-            speed: Mutex::default(),
+            tally: Tally::default(),
             changes: wiring.changes.clone(),
             large_inputs: Arc::new(Semaphore::new(1)),
             sessions: Sessions::new(wiring.config.sessions.memory.0),
@@ -94,11 +96,8 @@ impl Engine {
         self.0.changes.watch(self.clone())
     }
 
-    /// An answer of one token has a speed of zero, which says nothing.
-    pub(super) fn record_speed(&self, tokens_per_second: f64) {
-        if tokens_per_second > 0.0 {
-            *lock(&self.0.speed) = Some(tokens_per_second);
-        }
+    pub fn tally(&self) -> &Tally {
+        &self.0.tally
     }
 
     /// Admits no more requests, for good. Tells how many are still open.
@@ -180,11 +179,21 @@ impl Engine {
         }
         let troubles = lock(&self.0.troubles).clone();
         status.notes.splice(..0, troubles.into_values());
-        status.tokens_per_second = *lock(&self.0.speed);
+        status.tokens_per_second = self.0.tally.latest_speed();
         // Requests that wait for their model have not reached the scheduler.
         status.queued = status
             .queued
             .max(self.admitted().len().saturating_sub(status.running));
+        Ok(status)
+    }
+
+    /// With the figures that change by themselves.
+    pub(super) async fn measured_status(&self) -> Result<Status, Error> {
+        let mut status = self.status().await?;
+        // The kernel's files never wait for a disk, and the blocking threads may all be taken.
+        let Memory { total, available } = Memory::read();
+        status.memory = (total < u64::MAX).then_some(HostMemory { available, total });
+        status.uptime = Some(self.0.tally.uptime().as_secs());
         Ok(status)
     }
 

@@ -30,6 +30,7 @@ mod scheduler;
 mod sessions;
 mod shared_file;
 mod supervisor;
+mod tally;
 
 pub use changes::StatusWatch;
 pub use client::{Client, Events, Reach};

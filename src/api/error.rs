@@ -20,6 +20,22 @@ pub enum Code {
     Interrupted,
 }
 
+impl Code {
+    pub const ALL: [Self; 11] = [
+        Self::BadRequest,
+        Self::TooLarge,
+        Self::ContextOverflow,
+        Self::ModelNotFound,
+        Self::BadModel,
+        Self::OutOfMemory,
+        Self::Busy,
+        Self::Timeout,
+        Self::Forbidden,
+        Self::DeviceFailed,
+        Self::Interrupted,
+    ];
+}
+
 /// An error as a client sees it. The message says what happened, why, and what to do, in whole
 /// sentences: a voice assistant may read it aloud.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -28,7 +28,7 @@ pub use models::{Description, Listed, PullProgress};
 pub use request::{Generate, Input, Priority, Purpose, Request, Work};
 pub use sampling::{PartialSampling, Sampling};
 pub use status::{
-    CardMemory, DeviceState, DeviceStatus, Happening, Incident, ModelStatus, StageStatus, State,
-    Status, Upload, driver_code,
+    AttentionState, CardMemory, DeviceState, DeviceStatus, Happening, HostMemory, Incident,
+    ModelStatus, StageStatus, State, Status, Upload, driver_code,
 };
-pub use wording::{Bytes, Count, did_you_mean, excerpt, seconds_with_units};
+pub use wording::{Bytes, Count, did_you_mean, excerpt, seconds_with_units, word_for};

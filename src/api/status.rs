@@ -23,11 +23,45 @@ pub struct Status {
     /// The latest faults and recoveries, the oldest first.
     #[serde(default)]
     pub history: Vec<Incident>,
+    /// The daemon's, which after an upgrade may not be the client's.
+    #[serde(default)]
+    pub version: String,
+    /// In seconds. This and `memory` change with no event, so only a status that was asked for has
+    /// them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uptime: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<HostMemory>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attention_state: Option<AttentionState>,
+}
+
+/// In bytes, within the limits of the daemon's cgroup.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostMemory {
+    /// Counts what caches would give back, mapped weights among them.
+    pub available: u64,
+    pub total: u64,
+}
+
+/// What the host keeps for running requests and for the prompt cache, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttentionState {
+    pub used: u64,
+    pub cap: u64,
 }
 
 impl Status {
     /// Among the notes until `devices` is complete.
     pub const SEARCHING: &str = "The search for GPUs is under way.";
+
+    /// Drops the countdowns and gauges, for those who pass on every change: each would be one, and
+    /// wrong for whoever reads it later.
+    pub fn keep_lasting(&mut self) {
+        (self.uptime, self.memory, self.attention_state) = (None, None, None);
+        self.devices.iter_mut().for_each(|it| it.next_try = None);
+        self.models.iter_mut().for_each(|it| it.sleeps_in = None);
+    }
 }
 
 /// The number of the driver's error that a device's reason cites.
@@ -78,6 +112,9 @@ pub struct DeviceStatus {
     pub reason: Option<String>,
     pub pid: Option<u32>,
     pub restarts: u32,
+    /// Workers that were lost or failed to start. A restart on request is none.
+    #[serde(default)]
+    pub faults: u32,
     pub kernels: Option<String>,
     pub threads: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -117,6 +154,7 @@ impl DeviceStatus {
             reason: None,
             pid: None,
             restarts: 0,
+            faults: 0,
             kernels: None,
             threads: None,
             uuid: None,
@@ -142,7 +180,13 @@ pub enum DeviceState {
 pub struct ModelStatus {
     pub name: String,
     pub context: usize,
+    /// In bytes.
+    #[serde(default)]
+    pub weights: u64,
     pub stages: Vec<StageStatus>,
+    /// Seconds until the first of its cards sleeps, if no request comes. Absent if none is going to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sleeps_in: Option<u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }

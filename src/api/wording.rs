@@ -82,6 +82,12 @@ pub fn seconds_with_units(text: &str) -> Option<f64> {
     Some(number * unit + rest)
 }
 
+/// What the protocol calls a state or a code.
+pub fn word_for(variant: &impl serde::Serialize) -> String {
+    let value = serde_json::to_value(variant).unwrap_or_default();
+    value.as_str().unwrap_or_default().into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

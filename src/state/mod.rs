@@ -198,9 +198,18 @@ impl Store {
             .collect()
     }
 
+    /// In bytes.
+    pub fn used(&self) -> u64 {
+        self.pools.values().map(Pool::used).sum()
+    }
+
+    pub fn cap(&self) -> u64 {
+        self.cap
+    }
+
     /// Evicts by last use, across models, until the bytes that are still `wanted` fit.
     fn make_room(&mut self, wanted: impl Fn(&Self) -> u64) -> bool {
-        while self.pools.values().map(Pool::used).sum::<u64>() + wanted(self) > self.cap {
+        while self.used() + wanted(self) > self.cap {
             let candidates = self.pools.values_mut();
             let candidates = candidates.filter_map(|pool| Some((pool.stalest()?, pool)));
             match candidates.min_by_key(|(last_use, _)| *last_use) {

@@ -26,6 +26,8 @@ mod sessions;
 mod spelling;
 mod tiny;
 mod tools;
+mod with_chromium;
 mod with_home_assistant;
 mod with_mosquitto;
+mod with_prometheus;
 mod with_qemu;

@@ -14,6 +14,7 @@ impl State {
     /// With `at_start`, the worker never got ready.
     pub(super) fn lost(&mut self, id: DeviceId, loss: Loss, at_start: bool) {
         let record = self.record(id);
+        record.faults = record.faults.saturating_add(1);
         let healthy = record.end_health();
         let wait = record.health.lost(&loss, healthy);
         let state = match record.health.unavailable() {

@@ -19,6 +19,7 @@ pub struct Record {
     /// Absent for the CPU.
     pub card: Option<Card>,
     pub health: Health,
+    pub faults: u32,
     pub phase: Phase,
     /// When it was first ready after its last fault.
     pub healthy_since: Option<Instant>,
@@ -72,6 +73,7 @@ impl Record {
                 .map_or_else(host::cpu_name, |card| card.name.clone()),
             card,
             health: Health::new(id, config.cpu.kernels),
+            faults: 0,
             phase: Phase::Waiting(now),
             healthy_since: None,
             trouble: None,
@@ -89,6 +91,7 @@ impl Record {
     pub fn status(&self, state: DeviceState) -> DeviceStatus {
         DeviceStatus {
             restarts: self.health.restarts(),
+            faults: self.faults,
             uuid: self.card.as_ref().map(|card| card.uuid.clone()),
             pci: self.card.as_ref().map(|card| card.pci.clone()),
             ..DeviceStatus::new(self.id, self.name.clone(), state)

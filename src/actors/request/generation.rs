@@ -175,6 +175,10 @@ impl Generation {
             .collect()
     }
 
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
     fn timing(&self) -> Timing {
         let Some((first, latest)) = self.times else {
             return Timing::default();

@@ -82,7 +82,9 @@ impl Task {
             () = self.admission.cancel.notified() => Ok(None),
             error = expired => Err(error),
             () = self.engine.stopping() => Err(Error::interrupted()),
-            () = self.events.closed() => return,
+            () = self.events.closed() => {
+                return self.engine.tally().count_abandoned(generation.usage());
+            }
         };
         let mut last = match outcome {
             Ok(Some(event)) => vec![event],
@@ -101,8 +103,8 @@ impl Task {
             turn.record(std::mem::take(&mut asked));
         }
 
-        if let Some(Event::Done(done)) = last.last() {
-            self.engine.record_speed(done.timing.tokens_per_second);
+        if let Some(event) = last.last() {
+            self.engine.tally().count(event);
         }
         // All that a slow client holds from here on is its own text.
         drop((self.admission, self.session, asked));

@@ -89,7 +89,8 @@ pub struct State {
     schedule: Schedule,
     models: BTreeMap<ModelId, Open>,
     devices: Devices,
-    idle_timers: BTreeMap<DeviceId, AbortHandle>,
+    /// With the time that each is due.
+    idle_timers: BTreeMap<DeviceId, (Instant, AbortHandle)>,
     /// By the model's name: since when, and for how long.
     kept_awake: HashMap<String, (Instant, Duration)>,
     surveys: Vec<(ModelId, oneshot::Sender<Survey>)>,

@@ -1,7 +1,7 @@
 //! Carrying out what the schedule decides.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Message, Open, State};
 use crate::actors::{device, engine_supervisor, loader, shared_file};
@@ -100,11 +100,16 @@ impl State {
     }
 
     pub(super) fn is_kept_awake(&self, card: DeviceId) -> bool {
-        self.models.values().any(|open| {
-            let kept = self.kept_awake.get(&open.weights.name);
-            kept.is_some_and(|(since, time)| since.elapsed() < *time)
-                && open.placement.as_ref().is_some_and(|it| it.plan.uses(card))
-        })
+        !self.kept_awake_for(card).is_zero()
+    }
+
+    pub(super) fn kept_awake_for(&self, card: DeviceId) -> Duration {
+        let left = self.models.values().filter_map(|open| {
+            let (since, time) = self.kept_awake.get(&open.weights.name)?;
+            let is_on_card = open.placement.as_ref()?.plan.uses(card);
+            is_on_card.then(|| time.saturating_sub(since.elapsed()))
+        });
+        left.max().unwrap_or_default()
     }
 
     pub(super) fn start_idle(&mut self, device: DeviceId, spell: u64) {
@@ -114,7 +119,8 @@ impl State {
         let timer = self
             .myself
             .send_after(wait, move || Message::IdleOver { device, spell });
-        if let Some(earlier) = self.idle_timers.insert(device, timer.abort_handle()) {
+        let timer = (Instant::now() + wait, timer.abort_handle());
+        if let Some((_, earlier)) = self.idle_timers.insert(device, timer) {
             earlier.abort();
         }
     }

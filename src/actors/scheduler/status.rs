@@ -1,7 +1,11 @@
 //! What the scheduler tells of itself: its part of the status, and of each reply.
 
+use std::time::{Duration, Instant};
+
 use super::{Open, State};
-use crate::api::{self, DeviceId, DeviceState, DeviceStatus, ModelStatus, StageStatus, Status};
+use crate::api::{
+    self, AttentionState, DeviceId, DeviceState, DeviceStatus, ModelStatus, StageStatus, Status,
+};
 use crate::policy::Report;
 use crate::state::ModelId;
 
@@ -36,6 +40,13 @@ impl State {
             queued,
             tokens_per_second: None,
             history: Vec::new(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime: None,
+            memory: None,
+            attention_state: Some(AttentionState {
+                used: self.schedule.store().used(),
+                cap: self.schedule.store().cap(),
+            }),
             notes: match &self.devices.roster {
                 Some(roster) => roster.notes.clone(),
                 None => vec![Status::SEARCHING.into()],
@@ -109,13 +120,30 @@ impl State {
                 false => 0,
             },
         });
+        let stages = Vec::from_iter(stages);
+        let sleeps = stages.iter().filter_map(|it| self.sleeps_in(it.device));
         let notes = placement.why_cpu.iter().chain(&placement.context.notes);
         Some(ModelStatus {
             name: open.weights.name.clone(),
             context: placement.context.tokens,
-            stages: stages.collect(),
+            weights: open.weights.sizes.weights,
+            sleeps_in: sleeps.min().map(|time| time.as_secs()),
+            stages,
             notes: notes.cloned().collect(),
         })
+    }
+
+    /// At the earliest. The timer of a card that has work is stale, and will start anew.
+    fn sleeps_in(&self, card: DeviceId) -> Option<Duration> {
+        let is_awake = card.is_gpu() && self.devices.state(card) == Some(DeviceState::Ready);
+        let whole = self.wiring.config.devices.idle_after.filter(|_| is_awake)?;
+        let idle = match self.idle_timers.get(&card) {
+            Some((due, _)) if self.requests.is_empty() => {
+                due.saturating_duration_since(Instant::now())
+            }
+            _ => whole,
+        };
+        Some(idle.max(self.kept_awake_for(card)))
     }
 
     fn with_limit(&self, status: &DeviceStatus) -> DeviceStatus {

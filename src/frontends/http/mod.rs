@@ -1,12 +1,16 @@
-//! HTTP: the APIs of Ollama and of OpenAI, as translations of the native requests and events.
+//! HTTP: the APIs of Ollama and of OpenAI, as translations of the native requests and events,
+//! and the page, health and metrics.
 
 mod body;
 mod draft;
 mod failure;
 mod guard;
+mod health;
+mod metrics;
 mod notes;
 mod ollama;
 mod openai;
+mod page;
 mod reply;
 mod routes;
 mod server;

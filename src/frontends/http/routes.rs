@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use axum::Router;
-use axum::extract::State;
 use axum::http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
     ACCESS_CONTROL_REQUEST_HEADERS, ORIGIN, VARY,
@@ -14,12 +13,10 @@ use axum::routing::{get, post};
 use hyper::body::Incoming;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
-use serde_json::json;
 
-use super::body::json_response;
 use super::failure::{Api, Failure};
 use super::guard::Guard;
-use super::{Service, ollama, openai};
+use super::{Service, health, metrics, ollama, openai, page};
 use crate::api::excerpt;
 
 /// The starts of routes that the two APIs have and Pilotlight lacks, with what to say of each.
@@ -34,8 +31,11 @@ const UNSUPPORTED: [(&[&str], &str); 5] = [
 
 pub(super) fn router(service: Service) -> Router {
     Router::new()
-        .route("/", get("Pilotlight is running.\n"))
-        .route("/health", get(health))
+        .route("/", get(page::greeting))
+        .route("/page/live", get(page::live))
+        .route("/health", get(health::lenient))
+        .route("/health/strict", get(health::strict))
+        .route("/metrics", get(metrics::scrape))
         .route("/api/chat", post(ollama::chat))
         .route("/api/generate", post(ollama::generate))
         .route("/api/tags", get(ollama::tags))
@@ -69,6 +69,11 @@ pub(super) async fn answer(
         *request.uri_mut() = tidy;
     }
 
+    let file = page::file(&request);
+    if file.is_some() {
+        // Behind a proxy that changes `Host`, the page must still load, to say what is refused.
+        request.headers_mut().remove(ORIGIN);
+    }
     if let Err(error) = guard.check_source(peer, request.headers()) {
         guard.refusals.tell_at(peer, &error.message);
         return Failure::from(error).to_response(api);
@@ -76,6 +81,8 @@ pub(super) async fn answer(
     let origin = request.headers().get(ORIGIN).cloned();
     let mut response = if request.method() == Method::OPTIONS {
         preflight(request.headers())
+    } else if let Some(file) = file {
+        file
     } else if let Err(failure) = guard.check_key(request.headers()) {
         guard.refusals.tell_at(peer, &failure.message);
         failure.into_response()
@@ -89,7 +96,7 @@ pub(super) async fn answer(
     if let Some(origin) = origin {
         let headers = response.headers_mut();
         headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(VARY, HeaderValue::from_static("origin"));
+        headers.append(VARY, HeaderValue::from_static("origin"));
     }
     response
 }
@@ -99,13 +106,6 @@ fn preflight(asked: &HeaderMap) -> Response {
     let names = asked.get(ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let names = names.map(|names| [(ACCESS_CONTROL_ALLOW_HEADERS, names)]);
     (StatusCode::NO_CONTENT, methods, names, ()).into_response()
-}
-
-/// A degraded service still answers, so a probe that restarts it on a bad status must not.
-async fn health(State(service): State<Service>) -> Result<Response, Failure> {
-    let status = service.status().await?;
-    let health = json!({"status": status.state, "reasons": status.reasons});
-    Ok(json_response(&health))
 }
 
 async fn no_route(uri: Uri) -> Failure {

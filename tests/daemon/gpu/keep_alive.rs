@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::kinds;
 use super::rig::{Rig, device};
+use crate::http::monitors::expires_in;
 use crate::http::web::{ANY_PORT, Web};
 
 fn drowsy(arguments: &[&str]) -> Web {
@@ -51,6 +52,19 @@ fn an_empty_request_wakes_the_card_of_its_model() {
         running["models"][0]["size_vram"].as_u64() > Some(0),
         "{running}"
     );
+}
+
+#[test]
+fn a_model_expires_when_its_card_is_due_to_sleep() {
+    let web = drowsy(&["--set", "devices.idle_after=1h"]);
+    for (keep_alive, hours) in [("5m", 1), ("3h", 3)] {
+        ask(&web, json!(keep_alive));
+        let minutes = expires_in(&web).as_secs() / 60;
+        assert!(
+            (hours * 60 - 4..=hours * 60).contains(&minutes),
+            "{minutes}"
+        );
+    }
 }
 
 #[test]

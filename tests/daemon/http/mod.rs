@@ -1,6 +1,7 @@
 //! The Ollama and OpenAI APIs, on loopback.
 
 mod guards;
+pub mod monitors;
 mod ollama;
 mod openai;
 mod shared_data;

@@ -13,7 +13,7 @@ pub const ANY_PORT: [&str; 2] = ["--http", "127.0.0.1:0"];
 pub const CHATS: [&str; 2] = ["/api/chat", "/v1/chat/completions"];
 
 /// ChatML, but a prompt ends as its last message does, which picks the reply.
-const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
     <|im_start|>assistant\n{% if not enable_thinking %}<think></think>{% endif %}{{ messages[-1].content[-1:] }}";
 
 /// Greets after `.`, calls a tool twice after `!`, thinks after `?` and gives JSON after `:`.

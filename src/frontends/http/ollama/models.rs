@@ -1,5 +1,7 @@
 //! What Ollama's clients ask about the server and its models.
 
+use std::time::{Duration, SystemTime};
+
 use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
@@ -28,6 +30,7 @@ pub async fn ps(State(service): State<Service>) -> Result<Response, Failure> {
         let listed = listed.iter().find(|it| it.full_name == model.name)?;
         let place = json!({
             "size_vram": (listed.bytes as f64 * share_on_cards(model)) as u64,
+            "expires_at": timestamp(expiry(model)),
             "context_length": model.context,
             "stages": model.stages,
         });
@@ -93,6 +96,13 @@ fn details(model: &Listed) -> Value {
         "parameter_size": "",
         "quantization_level": model.quant.as_deref().unwrap_or_default(),
     })
+}
+
+/// When the model leaves its cards. Ollama writes "never" as the longest time that Go can count.
+fn expiry(model: &ModelStatus) -> SystemTime {
+    let never = Duration::from_nanos(i64::MAX as u64);
+    let left = model.sleeps_in.map_or(never, Duration::from_secs);
+    SystemTime::now() + left.min(never)
 }
 
 fn share_on_cards(model: &ModelStatus) -> f64 {

@@ -179,10 +179,7 @@ impl Bulletin {
         let news = self.outages.news(&status.history);
         let news = Vec::from_iter(news.iter().flat_map(serde_json::to_string));
 
-        // A countdown would be a change every second, and wrong for whoever reads it later.
-        for device in &mut status.devices {
-            device.next_try = None;
-        }
+        status.keep_lasting();
         let state = serde_json::to_string(&Event::Status(status)).unwrap_or_default();
         if is_due(&mut self.state, &state) {
             post(&self.topics.state, state, true);

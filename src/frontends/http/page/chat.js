@@ -1,0 +1,149 @@
+// The conversation, over the same route as Ollama's clients use.
+
+import { Refusal, call, lines } from "./daemon.js";
+import { byId, fill, make, withAttributes } from "./dom.js";
+import { count, number, rate } from "./wording.js";
+
+const CUT_OFF = "The connection to Pilotlight was lost before the answer was complete. Send the message again.";
+const [log, box, models] = ["log", "message", "model"].map(byId);
+
+let messages = [];
+/** Stops the answer that is under way, if one is. */
+let running = null;
+
+export async function listModels() {
+  try {
+    const listed = (await (await call("api/tags")).json()).models;
+    const chosen = models.value;
+    const option = (value, label) => withAttributes(make("option", label), { value });
+    const options = listed.map(({ name }) => option(name, name.replace(/:latest$/, "")));
+    fill(models, options.length ? options : option("", "No model yet: run pilotlight pull"));
+    if (listed.some(({ name }) => name === chosen)) models.value = chosen;
+  } catch (error) {
+    // A daemon that is away is reported by the feed, and its return calls this again.
+    if (error instanceof Refusal) fill(models, withAttributes(make("option", error.message), { value: "" }));
+  }
+}
+
+/** Follows the end of the conversation, unless the reader has scrolled away from it. */
+function keepingEnd(change) {
+  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 48;
+  change();
+  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+}
+
+class Answer {
+  text = document.createTextNode("");
+  thinking = document.createTextNode("");
+  fold = make("details", make("summary", "Thinking"), withAttributes(make("p", this.thinking), { dir: "auto" }));
+  element = make("article.answer", this.fold, withAttributes(make("p.text", this.text), { dir: "auto" }));
+
+  constructor() {
+    this.fold.hidden = true;
+    // A screen reader waits for the whole answer, and does not spell it out token by token.
+    withAttributes(this.element, { "aria-label": "Answer", "aria-busy": true });
+  }
+
+  add({ content = "", thinking = "" }) {
+    keepingEnd(() => {
+      this.text.appendData(content);
+      this.thinking.appendData(thinking);
+      this.fold.hidden = !this.thinking.length;
+    });
+  }
+
+  end(...remarks) {
+    keepingEnd(() => this.element.append(...remarks));
+    this.element.setAttribute("aria-busy", false);
+  }
+}
+
+function remarksOn(done) {
+  const figures = [
+    done.eval_count > 1 && `${rate((done.eval_count / done.eval_duration) * 1e9)} tokens/s`,
+    count(done.eval_count, "token"),
+    `first after ${number(done.prompt_eval_duration / 1e9, 2)} s`,
+    done.devices.length && `on ${done.devices.join(" + ")}`,
+  ];
+  const troubles = [done.recoveries && `survived ${count(done.recoveries, "fault")}`, done.degraded && "degraded"];
+  const spans = (name, texts) => texts.filter(Boolean).map((text) => make(name, text));
+  const notes = (done.notes ?? []).map((note) => make("p.note", note));
+  return [make("p.figures", spans("span", figures), spans("span.trouble", troubles)), ...notes];
+}
+
+/** Gives the last line of the answer. */
+async function stream(conversation, answer, signal) {
+  const body = { messages: conversation, model: models.value || undefined, think: byId("think").checked };
+  for await (const line of lines(await call("api/chat", { body, signal }))) {
+    if (line.error) throw new Refusal(line.error);
+    answer.add(line.message);
+    if (line.done) return line;
+  }
+  throw new Refusal(CUT_OFF);
+}
+
+async function send(content) {
+  const [conversation, question, answer] = [messages, { role: "user", content }, new Answer()];
+  log.append(withAttributes(make("article.question", content), { "aria-label": "You", dir: "auto" }), answer.element);
+  log.scrollTop = log.scrollHeight;
+  setRunning(new AbortController());
+  const { signal } = running;
+  try {
+    answer.end(...remarksOn(await stream([...conversation, question], answer, signal)));
+  } catch (error) {
+    if (!signal.aborted) {
+      const why = error instanceof Refusal ? error.message : CUT_OFF;
+      answer.end(withAttributes(make("p.error", why), { role: "alert" }));
+      // The turn is no part of the conversation, so it is offered again.
+      if (!box.value) write(content);
+      return;
+    }
+    answer.end(make("p.figures", make("span", "Stopped")));
+  } finally {
+    setRunning(null);
+  }
+  conversation.push(question, { role: "assistant", content: answer.text.data });
+}
+
+function setRunning(controller) {
+  running = controller;
+  if ([byId("send"), byId("stop")].includes(document.activeElement)) box.focus();
+  byId("send").hidden = Boolean(running);
+  byId("stop").hidden = !running;
+}
+
+function write(text) {
+  box.value = text;
+  fitBox();
+}
+
+function fitBox() {
+  box.style.height = "auto";
+  if (box.value) box.style.height = `${box.scrollHeight}px`;
+}
+
+byId("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const content = box.value.trim();
+  if (!content || running) return;
+  write("");
+  send(content);
+});
+box.addEventListener("input", fitBox);
+box.addEventListener("keydown", (event) => {
+  if (event.isComposing) return;
+  if (event.key === "Escape") running?.abort();
+  if (event.key === "Enter" && !event.shiftKey) {
+    event.preventDefault();
+    byId("composer").requestSubmit();
+  }
+});
+byId("stop").addEventListener("click", () => running?.abort());
+byId("new").addEventListener("click", () => {
+  running?.abort();
+  messages = [];
+  log.replaceChildren();
+  box.focus();
+});
+// A model may have been pulled since the page was opened.
+models.addEventListener("focus", listModels);

@@ -1,0 +1,50 @@
+//! A real model. The picture in the README is this test's `target/tmp/page.png`.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::machine::{break_card, wait_for_lanes};
+use super::{converse, open};
+use crate::gpu::rig::{Rig, assert_says, set_fault};
+use crate::http::web::{ANY_PORT, Web};
+use crate::tiny::Tiny;
+
+const LAYERS: usize = 30;
+
+/// Every answer comes while the card is away, so no speed on the page is the simulator's.
+#[test]
+#[ignore = "needs Chromium and the test models"]
+fn smollm2_answers_while_its_card_is_away() {
+    let models = std::env::var_os("PILOTLIGHT_TEST_MODELS").expect("tests/run sets it");
+    let rig = Rig::new("sm_70:1024", &Tiny::babbling());
+    let model = rig.home.path("SmolLM2-135M-Instruct.gguf");
+    std::fs::copy(Path::new(&models).join("smol-Q8_0.gguf"), &model).unwrap();
+    let arguments = ["--model", model.to_str().unwrap()];
+    let web = Web::of(rig.serve(&[ANY_PORT, arguments].concat()));
+    let browser = open(&web);
+    browser.prefer("dark");
+    wait_for_lanes(&browser, &["cuda:0"; LAYERS]);
+
+    break_card(&web.daemon, 0);
+    wait_for_lanes(&browser, &["cpu"; LAYERS]);
+    for number in 0..12 {
+        let request = json!({"prompt": format!("Count from {number}."), "max_tokens": 6});
+        assert_eq!(web.daemon.ask(request)["devices"], json!(["cpu"]));
+    }
+    let questions = [
+        "What is the capital of France?",
+        "In one sentence, what is a home server good for?",
+    ];
+    for question in questions {
+        assert!(!converse(&browser, question).is_empty());
+        assert_says(browser.text(".answer:last-child .figures"), "on cpu");
+        assert_says(browser.text(".answer:last-child .note"), "cuda:0");
+    }
+
+    set_fault(&web.daemon.home, 0, "");
+    web.daemon.ask(json!({"op": "restart", "device": "cuda:0"}));
+    wait_for_lanes(&browser, &["cuda:0"; LAYERS]);
+    browser.wait_for_text("#state", "All is well");
+    browser.photograph("page");
+}

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 const TESTS: &str = "shared_data::a shared_data::with_python::b with_python::c with_hub::d \
                      with_hub::with_models::e with_qemu::f with_mosquitto::g as_root::h other::i \
-                     with_home_assistant::j";
+                     with_home_assistant::j with_debian::k with_systemd::l";
 
 /// A checkout whose scripts find no programs but a few harmless ones, and the stand-ins.
 struct Machine(TempDir);
@@ -84,17 +84,18 @@ fn lacking(thing: &str) -> Machine {
 #[test]
 fn a_test_is_left_out_if_any_of_its_needs_is_unmet() {
     for (thing, expected) in [
-        ("nothing", "h"),
-        ("hub", "deh"),
-        ("models", "ehi"),
-        ("python", "bcehi"),
-        ("qemu", "fh"),
-        ("mosquitto", "ghj"),
-        ("home-assistant", "hj"),
+        ("nothing", "hl"),
+        ("hub", "dehl"),
+        ("models", "ehil"),
+        ("python", "bcehil"),
+        ("qemu", "fhl"),
+        ("mosquitto", "ghjl"),
+        ("home-assistant", "hjl"),
+        ("debian", "hkl"),
     ] {
         let (succeeded, said) = lacking(thing).run("tests/run");
         let is_left_out = |test: &char| said.contains(&format!("::{test}: "));
-        let left_out: String = ('a'..='j').filter(is_left_out).collect();
+        let left_out: String = ('a'..='l').filter(is_left_out).collect();
         assert_eq!((succeeded, left_out.as_str()), (true, expected), "{said}");
     }
 }

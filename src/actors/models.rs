@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::blocking::off_task;
-use super::loader::Catalog;
+use super::loader::{self, Catalog};
 use super::{Engine, scheduler};
 use crate::api::{Code, Description, Error, Listed, PullProgress};
 
@@ -57,10 +57,14 @@ impl Engine {
             Error::new(Code::Busy, message)
         })?;
         let (catalog, (reply, outcome)) = (Arc::clone(self.catalog()), oneshot::channel());
+        let loader = self.loader().clone();
         // It may take hours, and requests need the runtime's few blocking threads.
         let thread = std::thread::Builder::new().spawn(move || {
             let pulled = catalog.pull(&name, |now| drop(progress.send_replace(now)));
             drop(place);
+            if pulled.is_ok() {
+                loader.send(loader::Message::Arrived);
+            }
             let _ = reply.send(pulled);
         });
         thread.map_err(|_| Error::interrupted())?;

@@ -4,8 +4,10 @@ mod aliases;
 mod ask;
 mod bench;
 mod client;
+mod completions;
 mod greeting;
 mod list;
+mod man_pages;
 mod plan;
 mod pull;
 mod restart;
@@ -60,6 +62,10 @@ enum Command {
     Bench(bench::Args),
     /// Turn standard input into a JSON list of token ids
     Tokenize(tokenize::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+    /// Write the man pages into a folder
+    ManPages(man_pages::Args),
     #[command(name = worker::protocol::COMMAND, hide = true)]
     Worker,
     #[command(name = template_trial::COMMAND, hide = true)]
@@ -84,6 +90,8 @@ pub fn run() -> ExitCode {
         Command::Aliases(args) => aliases::run(args),
         Command::Rm(args) => rm::run(args),
         Command::Tokenize(args) => tokenize::run(args),
+        Command::Completions(args) => completions::run(args),
+        Command::ManPages(args) => man_pages::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -26,6 +26,9 @@ pub use values::{Node, ReplyFilter, Size, Words};
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub model: Option<String>,
+    /// Unless this is false, `serve` pulls a `model` that the library lacks.
+    #[serde(deserialize_with = "values::optional_switch")]
+    pub pull_at_start: Option<bool>,
     pub context: Option<NonZeroUsize>,
     pub template: Option<PathBuf>,
     state_dir: Option<PathBuf>,

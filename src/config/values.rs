@@ -132,6 +132,12 @@ pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool,
     }
 }
 
+pub(super) fn optional_switch<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<bool>, D::Error> {
+    switch(deserializer).map(Some)
+}
+
 /// Nothing for never. Zero is never too, as it is for most timeouts.
 pub(super) fn idle_time<'de, D: Deserializer<'de>>(
     deserializer: D,

@@ -4,6 +4,7 @@
 mod catalog;
 mod model;
 mod placing;
+mod preload;
 mod source;
 pub mod template_trial;
 
@@ -45,6 +46,10 @@ pub enum Message {
     Place(Arc<Weights>, Ceilings),
     /// A model's plan will not change before it is used.
     Settled(ModelId),
+    /// A client has pulled a model, which may be the configured one.
+    Arrived,
+    Preload,
+    Preloading(Result<Source, Error>),
     Surveyed(Survey),
     Read(Result<(Source, Arc<Weights>), Error>, PlanReply),
     Pulled(Result<(), Error>),
@@ -89,7 +94,7 @@ impl Actor for Loader {
         wiring: Wiring,
     ) -> Result<State, ActorProcessingErr> {
         if wiring.config.model.is_some() && wiring.preload == Preload::Yes {
-            myself.cast(Message::Get(None, oneshot::channel().0))?;
+            myself.cast(Message::Preload)?;
         }
         let finder = Finder::new(&wiring.config);
         Ok(State {
@@ -121,6 +126,9 @@ impl Actor for Loader {
             Message::Held(reply) => drop(reply.send(state.held())),
             Message::Found(Ok(source), _, reply) => state.get(source, reply),
             Message::Found(Err(error), name, reply) => state.not_found(error, name, reply),
+            Message::Arrived if state.trouble.is_none() => {}
+            Message::Preload | Message::Arrived => state.preload(),
+            Message::Preloading(found) => state.go_on_preloading(found),
             Message::Plan(name, reply) => state.read_for_plan(name, reply),
             Message::Read(Ok((source, weights)), reply) => state.show_plan(&source, weights, reply),
             Message::Read(Err(error), reply) => drop(reply.send(Err(error))),

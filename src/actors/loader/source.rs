@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use crate::api::{Code, Error};
 use crate::config::Config;
@@ -49,7 +50,7 @@ impl Finder {
             (_, None) => self.only_model()?,
         };
         path.metadata()
-            .map_err(|error| Problem::from(error).in_file(&path))?;
+            .map_err(|error| unreachable_file(error, &path))?;
         let files = shards_by_name(&path)
             .into_iter()
             .filter_map(|shard| shard.metadata().ok());
@@ -137,6 +138,21 @@ impl Finder {
             format!("The request names no model, and the config has no default. {advice}"),
         ))
     }
+}
+
+/// Under the service, a file that its owner can plainly see may not be there.
+fn unreachable_file(cause: io::Error, path: &Path) -> Error {
+    let mut error = Error::from(Problem::from(cause).in_file(path));
+    let mut hidden = ["/home", "/root", "/tmp", "/var/tmp"].into_iter();
+    if env::var_os("STATE_DIRECTORY").is_some()
+        && let Some(hidden) = hidden.find(|folder| path.starts_with(folder))
+    {
+        let folder = path.parent().unwrap_or(path).display();
+        error.message += &format!(
+            " The service's sandbox hides {hidden}: move the file under /srv, or add BindReadOnlyPaths=\"{folder}\" with `systemctl edit pilotlight`."
+        );
+    }
+    error
 }
 
 fn stem(file: &Path) -> String {

@@ -1,0 +1,86 @@
+//! `cargo install`, from a clone and from the packaged crates.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::run::{ANSWER, CHECKOUT, SCRATCH, output};
+use crate::tiny::Tiny;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Both builds share their dependencies, in a folder where they cannot replace the tests' binary.
+fn cargo(arguments: &[&str]) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.env("CARGO_TARGET_DIR", format!("{SCRATCH}/installs"));
+    cargo.env("CARGO_INCREMENTAL", "0").args(arguments);
+    cargo
+}
+
+fn install(home: &Path) -> Command {
+    let mut cargo = cargo(&["install", "--debug"]);
+    // A tiny model can do without, and optimising the kernels would take most of the time.
+    cargo.args([
+        "--config",
+        "profile.dev.package.pilotlight-kernels.opt-level=0",
+    ]);
+    cargo.arg("--root").arg(home).current_dir(home);
+    cargo
+}
+
+fn assert_answers(home: &Path) {
+    fs::write(home.join("tiny.gguf"), Tiny::reciting(ANSWER).bytes()).unwrap();
+    let mut ask = Command::new(home.join("bin/pilotlight"));
+    ask.env_clear().env("HOME", home).current_dir(home);
+    ask.args([
+        "ask",
+        "-m",
+        "tiny.gguf",
+        "--devices",
+        "cpu",
+        "--temperature",
+        "0",
+    ]);
+    assert_eq!(
+        output(ask.args(["--set", "worker.patience=170", "Hello"])),
+        ANSWER
+    );
+}
+
+#[test]
+#[ignore = "needs git, and builds Pilotlight again"]
+fn the_last_commit_installs_from_a_clone() {
+    let home = tempfile::tempdir().unwrap();
+    // Cargo keeps a copy of each address for ever, so this one does not change.
+    let clone = format!("{SCRATCH}/clone");
+    let _ = fs::remove_dir_all(&clone);
+    output(Command::new("git").args(["clone", "--quiet", CHECKOUT, &clone]));
+    let address = format!("file://{clone}");
+    output(install(home.path()).args(["--locked", "--git", &address, "pilotlight"]));
+    fs::remove_dir_all(clone).unwrap();
+    assert_answers(home.path());
+}
+
+#[test]
+#[ignore = "builds Pilotlight again"]
+fn the_packaged_crates_hold_all_that_a_build_needs() {
+    let (home, sources) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    // No registry has the kernels, so a patch says where they are.
+    let patch = |folder: &str| format!("patch.crates-io.pilotlight-kernels.path='{folder}'");
+    let mut package = cargo(&["package", "--no-verify", "--allow-dirty"]);
+    package.args(["-p", "pilotlight-kernels", "-p", "pilotlight"]);
+    output(package.current_dir(CHECKOUT));
+
+    let [kernels, main] = ["pilotlight-kernels", "pilotlight"].map(|name| {
+        let archive = format!("{SCRATCH}/installs/package/{name}-{VERSION}.crate");
+        output(
+            Command::new("tar")
+                .args(["-xmf", &archive, "-C"])
+                .arg(sources.path()),
+        );
+        format!("{}/{name}-{VERSION}", sources.path().display())
+    });
+    output(install(home.path()).args(["--path", &main, "--config", &patch(&kernels)]));
+    drop(sources);
+    assert_answers(home.path());
+}

@@ -33,7 +33,7 @@ fn every_command_and_every_setting_has_its_man_page() {
     let man = |page: &str| {
         let mut man = Command::new("man");
         man.env("MANWIDTH", "200").env("LC_ALL", "C.UTF-8");
-        man.arg("--warnings")
+        man.args(["--warnings", "--no-justification", "--no-hyphenation"])
             .arg("-M")
             .arg(tree.path().join("usr/share/man"));
         let (succeeded, text, warnings) = outcome(man.arg(page));

@@ -22,7 +22,7 @@ impl State {
                 if error.code == Code::ModelNotFound && self.finder.pullable().is_some() =>
             {
                 let trouble = format!(
-                    "The model {name} has not been downloaded. Run `pilotlight pull {name}`, or the first request for it will wait for the download."
+                    "The model {name} is not downloaded yet: run `pilotlight pull {name}`. Otherwise the first request for it waits for the download."
                 );
                 if self.trouble.as_ref() != Some(&trouble) {
                     log::warn!("{trouble}");

@@ -120,6 +120,8 @@ impl Machine {
             "PATH=/usr/sbin:/usr/bin:/sbin:/bin",
             "CUDA_VISIBLE_DEVICES=",
         ]);
+        // Whichever process pulls, it asks no other Hub.
+        command.arg(format!("HF_ENDPOINT={}", self.hub.url));
         command.args([
             "timeout",
             &PATIENCE.as_secs().to_string(),

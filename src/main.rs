@@ -4,6 +4,7 @@ mod actors;
 mod api;
 mod cli;
 mod config;
+mod doctor;
 mod frontends;
 mod host;
 mod library;

@@ -79,6 +79,11 @@ impl Client {
                         .await
                 });
             }
+            // Its findings name users and paths, which are not for the network.
+            Ok(Request::Doctor) => answer(Event::Error(Error::new(
+                crate::api::Code::Forbidden,
+                "The op \"doctor\" is answered only on the socket. Run `pilotlight doctor` on that machine.",
+            ))),
             Ok(Request::Plan(model)) => match self.engine.admit(self.id, None) {
                 Ok(admission) => {
                     let engine = self.engine.clone();
@@ -143,6 +148,19 @@ impl Client {
 }
 
 impl Events {
+    /// The one event of a request that a front end answers by itself.
+    pub fn of(answer: impl Future<Output = Event> + Send + 'static) -> Self {
+        let (events, receiver) = mpsc::channel(1);
+        tokio::spawn(async move {
+            tokio::select! {
+                event = answer => drop(events.send(event).await),
+                () = events.closed() => {}
+            }
+        });
+        let receiver = Some(receiver);
+        Self { receiver }
+    }
+
     /// Gives exactly one last event, even if the request's task has panicked, and then nothing.
     pub async fn next(&mut self) -> Option<Event> {
         let event = self.receiver.as_mut()?.recv().await;

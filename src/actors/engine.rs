@@ -15,11 +15,13 @@ use super::tally::Tally;
 use super::{loader, scheduler};
 use crate::api::{Code, Error, Event, HostMemory, Layout, RequestId, State, Status};
 use crate::host::Memory;
+use crate::config::Config;
 
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
 struct Shared {
+    config: Arc<Config>,
     catalog: Arc<loader::Catalog>,
     loader: Address<loader::Message>,
     scheduler: Address<scheduler::Message>,
@@ -56,6 +58,7 @@ impl Engine {
     pub(super) fn new(wiring: &Wiring) -> Self {
         let limits = &wiring.config.limits;
         Self(Arc::new(Shared {
+            config: Arc::clone(&wiring.config),
             catalog: Arc::new(loader::Catalog::new(
                 &wiring.config,
                 wiring.template.clone(),
@@ -90,6 +93,14 @@ impl Engine {
             log::warn!("{trouble}");
             self.0.changes.mark();
         }
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.0.config)
+    }
+
+    pub fn troubles(&self) -> BTreeMap<&'static str, String> {
+        lock(&self.0.troubles).clone()
     }
 
     pub fn watch_status(&self) -> StatusWatch {
@@ -169,7 +180,7 @@ impl Engine {
         &self.0.scheduler
     }
 
-    pub(super) async fn status(&self) -> Result<Status, Error> {
+    pub async fn status(&self) -> Result<Status, Error> {
         let mut status = self.scheduler().ask(scheduler::Message::Status).await?;
         let complete = |reply| engine_supervisor::Message::Complete(status, reply);
         status = self.0.supervisor.ask(complete).await?;

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{DeviceId, Error, Layout, RequestId, Status, ToolCall};
+use super::{Checkup, DeviceId, Error, Layout, RequestId, Status, ToolCall};
 
 /// An event with the id of the request that it answers: one line on the socket, or one MQTT
 /// message.
@@ -31,6 +31,7 @@ pub enum Event {
     Error(Error),
     Status(Status),
     Plan(Layout),
+    Checkup(Checkup),
     Rendered {
         text: String,
         tokens: Vec<u32>,

@@ -2,6 +2,7 @@
 
 mod answer;
 mod chat;
+mod checkup;
 mod device;
 mod envelope;
 mod error;
@@ -18,6 +19,7 @@ mod wording;
 
 pub use answer::{Form, MAX_TOOL_NAME_BYTES, ToolCall, ToolChoice, tool_name};
 pub use chat::{Chat, Message, Role};
+pub use checkup::{Checkup, Finding, Level, Subject, View};
 pub use device::DeviceId;
 pub use envelope::{Envelope, MAX_REQUEST_BYTES, RequestId};
 pub use error::{Code, Error};

@@ -31,6 +31,7 @@ pub(super) fn read_request(fields: &mut Fields, bytes: usize) -> Result<Request,
         Some("render") => Purpose::Render,
         Some("score") => Purpose::Score,
         Some("status") => return Ok(Request::Status),
+        Some("doctor") => return Ok(Request::Doctor),
         Some("plan") => return Ok(Request::Plan(fields.word("model")?)),
         Some("restart") => {
             let missing =
@@ -46,7 +47,7 @@ pub(super) fn read_request(fields: &mut Fields, bytes: usize) -> Result<Request,
         Some("cancel") => return Ok(Request::Cancel),
         Some(other) => {
             let ops = [
-                "status", "plan", "restart", "cancel", "forget", "render", "score",
+                "status", "plan", "restart", "cancel", "forget", "render", "score", "doctor",
             ];
             return Err(Error::bad_request(format!(
                 "There is no op \"{}\".{} Use one of {}, or leave it out to ask a question.",

@@ -8,6 +8,8 @@ use super::{Chat, Form, PartialSampling, ToolChoice};
 pub enum Request {
     Work(Box<Work>),
     Status,
+    /// The daemon examines its machine and its settings.
+    Doctor,
     /// Where this model, or the default, runs or would run.
     Plan(Option<String>),
     /// Starts the device of this name afresh, and now.

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -13,7 +13,7 @@ use super::settings::Settings;
 use super::{Outcome, greeting, serve};
 use crate::actors::{Daemon, Preload};
 use crate::api::{Event, Reply, Status};
-use crate::config::Config;
+use crate::config::{Config, ConfigError};
 use crate::frontends::socket;
 use crate::host;
 use crate::library::{Library, names_a_file};
@@ -46,9 +46,25 @@ pub struct Connection {
 }
 
 impl Target {
+    pub fn config(&self) -> Result<Config, ConfigError> {
+        self.settings.load_with(&[("socket.path", &self.socket)])
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.socket.is_some() || self.settings.are_given()
+    }
+
+    /// Where to look for the daemon without a config.
+    pub fn usual_sockets(&self) -> Vec<PathBuf> {
+        match &self.socket {
+            Some(path) => vec![path.into()],
+            None => Config::default().socket_paths(),
+        }
+    }
+
     /// Connects to the running daemon.
     pub fn connect(&self) -> Outcome<Connection> {
-        let config = self.settings.load_with(&[("socket.path", &self.socket)])?;
+        let config = self.config()?;
         let Some(running) = Connection::to_running(&config, None)? else {
             let paths: Vec<_> = config
                 .socket_paths()

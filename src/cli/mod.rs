@@ -5,6 +5,7 @@ mod ask;
 mod bench;
 mod client;
 mod completions;
+mod doctor;
 mod greeting;
 mod list;
 mod man_pages;
@@ -16,6 +17,7 @@ mod serve;
 mod service;
 mod settings;
 mod status;
+mod terminal;
 mod tokenize;
 
 use std::io;
@@ -46,6 +48,8 @@ enum Command {
     Ask(ask::Args),
     /// Show what runs where, and what is wrong
     Status(status::Args),
+    /// Check the machine, the config and the daemon, and say how to mend what is wrong
+    Doctor(doctor::Args),
     /// Show where a model would run, and why, without loading it
     Plan(plan::Args),
     /// Start a device afresh now, without waiting for its next try
@@ -77,6 +81,10 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Ask(args) => ask::run(args),
         Command::Status(args) => status::run(args),
+        Command::Doctor(args) => match doctor::run(args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Plan(args) => plan::run(args),
         Command::Restart(args) => restart::run(args),
         Command::Bench(args) => bench::run(args),

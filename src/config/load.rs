@@ -73,7 +73,8 @@ impl Config {
     /// Reads `file`, or else the user's config file if there is one. Later overrides win.
     pub fn load(file: Option<&Path>, overrides: &[Override]) -> Result<Self, ConfigError> {
         let mut draft = Draft::default();
-        if let Some(path) = file.map(Path::to_owned).or_else(paths::user_config) {
+        let file = file.map(Path::to_owned).or_else(paths::user_config);
+        if let Some(path) = file.clone() {
             let text = read_text(&path)?;
             let table = text.parse::<Table>().map_err(|cause| ConfigError::Syntax {
                 path: path.clone(),
@@ -94,6 +95,7 @@ impl Config {
         for Override { key, value } in overrides {
             draft.set(key, Value::String(value.clone()), &origin)?;
         }
+        draft.config.file = paths::ConfigFile(file);
         Ok(draft.config)
     }
 }

@@ -42,6 +42,8 @@ pub struct Config {
     pub limits: Limits,
     pub worker: Worker,
     pub log: Log,
+    #[serde(skip)]
+    file: paths::ConfigFile,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,27 @@ use super::Config;
 const SYSTEM_SOCKET: &str = "/run/pilotlight/pilotlight.sock";
 const SYSTEM_STATE: &str = "/var/lib/pilotlight";
 
+/// The file that a config was read from. It is no setting, so it makes no two configs differ.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ConfigFile(pub Option<PathBuf>);
+
+impl PartialEq for ConfigFile {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 impl Config {
+    pub fn file(&self) -> Option<&Path> {
+        self.file.0.as_deref()
+    }
+
+    /// With the state folder that the service's unit gives it.
+    pub fn of_service(mut self) -> Self {
+        self.state_dir.get_or_insert_with(|| SYSTEM_STATE.into());
+        self
+    }
+
     /// The folder that holds the model library.
     pub fn state_dir(&self) -> PathBuf {
         let users = || Some(user_folder("XDG_DATA_HOME", ".local/share")?.join("pilotlight"));

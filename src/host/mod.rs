@@ -3,6 +3,7 @@
 //! Containers hide and fake parts of `/proc` and `/sys`, so no reading of those fails: a file that
 //! cannot be read imposes no limit.
 
+mod accounts;
 mod cgroup;
 mod cores;
 mod cpu_name;
@@ -12,17 +13,20 @@ mod memory;
 mod mounts;
 mod nvidia;
 mod pci;
+mod ports;
 mod process;
 mod proven;
 mod root;
 pub mod systemd;
 
+pub use accounts::{Membership, own_user};
 pub use cores::Cores;
 pub use cpu_name::cpu_name;
 pub use group::group_name;
 pub use memory::Memory;
 pub use nvidia::{Bar, NvidiaDriver, UVM};
-pub use pci::{PciCard, nvidia_cards};
+pub use pci::{PciCard, nvidia_cards, other_displays};
+pub use ports::PortHolder;
 pub use process::Effort;
 pub use proven::{ProvenCard, ProvenCards};
 

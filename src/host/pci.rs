@@ -22,6 +22,36 @@ pub fn nvidia_cards() -> Vec<PciCard> {
     read_from(&Root::system())
 }
 
+/// The address and the maker of each display device that is not NVIDIA's.
+pub fn other_displays() -> Vec<(String, String)> {
+    let root = Root::system();
+    let display = |address: String| {
+        let maker = match display_vendor(&root, &address)? {
+            NVIDIA => return None,
+            0x1002 => "AMD".into(),
+            0x8086 => "Intel".into(),
+            0x1a03 => "ASPEED".into(),
+            0x102b => "Matrox".into(),
+            other => format!("vendor {other:04x}"),
+        };
+        Some((address, maker))
+    };
+    root.names(DEVICES)
+        .into_iter()
+        .filter_map(display)
+        .collect()
+}
+
+fn display_vendor(root: &Root, address: &str) -> Option<u32> {
+    number(root, address, "vendor")
+        .filter(|_| number(root, address, "class").is_some_and(|it| it >> 16 == DISPLAY_CLASS))
+}
+
+fn number(root: &Root, address: &str, file: &str) -> Option<u32> {
+    let text = root.text(Path::new(DEVICES).join(address).join(file))?;
+    u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+}
+
 /// The addresses of the driver's cards that do not answer, which the bus shows as all ones.
 pub(super) fn fallen(root: &Root) -> Vec<String> {
     let is_silent = |card: &PciCard| {
@@ -35,14 +65,13 @@ pub(super) fn fallen(root: &Root) -> Vec<String> {
 fn read_from(root: &Root) -> Vec<PciCard> {
     let card = |address: String| {
         let text = |file| root.text(Path::new(DEVICES).join(&address).join(file));
-        let number = |file| u32::from_str_radix(text(file)?.trim().strip_prefix("0x")?, 16).ok();
-        if number("vendor")? != NVIDIA || number("class")? >> 16 != DISPLAY_CLASS {
+        if display_vendor(root, &address)? != NVIDIA {
             return None;
         }
         let event = text("uevent").unwrap_or_default();
         let driver = event.lines().find_map(|line| line.strip_prefix("DRIVER="));
         Some(PciCard {
-            model: number("device")?,
+            model: number(root, &address, "device")?,
             driver: driver.map(str::to_owned),
             address,
         })

@@ -28,6 +28,7 @@ use index::{Record, select};
 use name::NameError;
 pub use name::{ModelName, names_a_file};
 pub use progress::{Progress, Task};
+pub use runnable::obstacle;
 use store::{Shelf, Store, bytes_in};
 
 /// How many names a message lists.

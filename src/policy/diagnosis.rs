@@ -59,14 +59,14 @@ pub fn diagnose(
     }
 }
 
-fn mismatch(driver: &NvidiaDriver) -> Option<String> {
+pub fn mismatch(driver: &NvidiaDriver) -> Option<String> {
     let (module, library) = (driver.module.as_ref()?, driver.library.as_ref()?);
     (module != library).then(|| {
         format!("the driver's library is {library} and its kernel module is {module}, as after an upgrade; reboot")
     })
 }
 
-fn barred(driver: &NvidiaDriver) -> Option<String> {
+pub fn barred(driver: &NvidiaDriver) -> Option<String> {
     // A file that is refused comes first: the driver would have made the absent ones itself.
     let refused = driver.barred.iter().find(|(_, bar)| *bar != Bar::Absent);
     if refused.is_none() && driver.lacks_uvm {

@@ -10,7 +10,7 @@ mod roster;
 mod schedule;
 mod watchdog;
 
-pub use diagnosis::Case;
+pub use diagnosis::{Case, barred, mismatch};
 pub use health::{Backoff, Cause, Doubt, Health, Loss, MOST_UNREAPED, RELEASE, Remains};
 pub use history::History;
 pub use placement::{

@@ -11,6 +11,7 @@ mod bad_requests;
 mod cancel;
 mod commands;
 mod conversations;
+mod doctor;
 mod families;
 mod faults;
 mod forms;

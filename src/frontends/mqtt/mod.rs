@@ -16,6 +16,7 @@ use crate::actors::{Engine, FrontEnd};
 use crate::config::{Broker, Config, Mqtt, Node};
 use crate::host;
 use bulletin::{Bulletin, Inbox};
+pub use link::probe;
 use link::{Delivery, Link, Publisher, Subscription, Terms};
 use requests::{Requests, Source};
 use spool::Spool;

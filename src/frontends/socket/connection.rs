@@ -86,7 +86,11 @@ async fn converse(engine: Engine, stream: UnixStream) {
         let (finished, next_turn) = oneshot::channel::<()>();
         let in_order = id.is_none() && !matches!(request, Ok(Request::Status));
         let turn = in_order.then(|| last_unnamed.replace(next_turn)).flatten();
-        let (events, writer) = (client.submit(id.as_ref(), request), Arc::clone(&writer));
+        let events = match request {
+            Ok(Request::Doctor) => Events::of(crate::doctor::examine_daemon(engine.clone())),
+            request => client.submit(id.as_ref(), request),
+        };
+        let writer = Arc::clone(&writer);
         answers.spawn(async move {
             if let Some(turn) = turn {
                 let _ = turn.await;

@@ -2,6 +2,7 @@
 
 mod architectures;
 mod counts;
+mod doctor;
 mod failover;
 mod families;
 mod host_experts;

@@ -3,6 +3,7 @@
 use super::broker::{Broker, REPLY, REQUEST};
 use super::traffic::prompt;
 use crate::commands::finish;
+use crate::doctor::Report;
 use crate::harness::{BINARY, Daemon, Home};
 
 const PASSWORD: &str = "s3cr@t:Horse";
@@ -210,4 +211,31 @@ fn tls_works_with_a_private_ca_and_a_client_certificate_and_each_failure_is_name
         command.args(["--set", &format!("mqtt.{key}={}", path(name))]);
     }
     Daemon::spawn(home, command).wait_for_log("Taking requests", 1);
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn doctor_tries_the_login_and_leaves_a_running_daemon_alone() {
+    let mut broker = Broker::new();
+    let account = format!("-c -b accounts Ann {PASSWORD}");
+    run(&broker.home, "mosquitto_passwd", &account);
+    let accounts = format!("password_file {}", broker.home.path("accounts").display());
+    let address = format!("127.0.0.1:{}", guarded(&mut broker, &accounts));
+    let url = format!("mqtt://Ann:{PASSWORD}@{address}");
+    let daemon = daemon(&url, &["log.level=debug"]);
+    assert_serves(&broker, &daemon);
+
+    let examine = |url: &str| {
+        let url = format!("mqtt.url={url}");
+        let report = Report::at(&Home::new(), &["--set", "mqtt.node=shed", "--set", &url]);
+        assert!(!report.0.to_string().contains("s3cr"));
+        report
+    };
+    examine(&url).has("broker ok command", "MQTT 5");
+    examine(&format!("mqtt://Ann:s3cr-wrong@{address}"))
+        .has("broker problem command", "refuses the user name");
+    examine(&format!("mqtts://{address}")).has("broker problem command", "cannot be used");
+    Report::at(&daemon.home, &[]).has("broker ok service", &address);
+    assert_serves(&broker, &daemon);
+    assert_eq!(daemon.log().matches("Connected as").count(), 1);
 }

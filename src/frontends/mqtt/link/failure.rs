@@ -36,6 +36,10 @@ impl Failure {
     }
 
     pub fn explain(&self, terms: &Terms) -> String {
+        format!("{} Pilotlight keeps trying.", self.describe(terms))
+    }
+
+    pub fn describe(&self, terms: &Terms) -> String {
         let (broker, config) = (&terms.broker, &terms.config);
         let why = match self {
             Self::Setting(sentence) => sentence,
@@ -80,7 +84,7 @@ impl Failure {
                 "The connection failed: {cause}. Check mqtt.url, and that the broker runs."
             ),
         };
-        format!("The broker at {broker} cannot be used. {why} Pilotlight keeps trying.")
+        format!("The broker at {broker} cannot be used. {why}")
     }
 }
 

@@ -1,0 +1,30 @@
+//! A daemon's examination of itself.
+
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use super::{Patient, Standpoint, examine};
+use crate::actors::Engine;
+use crate::api::Event;
+
+const LIMIT: Duration = Duration::from_secs(6);
+
+/// The answer to `{"op": "doctor"}`.
+pub async fn examine_daemon(engine: Engine) -> Event {
+    // One takes half of the blocking threads, and requests need the rest.
+    static TURN: Semaphore = Semaphore::const_new(1);
+
+    let _turn = TURN.acquire().await;
+    let status = match engine.status().await {
+        Ok(status) => Box::new(status),
+        Err(error) => return Event::Error(error),
+    };
+    let troubles = engine.troubles();
+    let patient = Patient {
+        config: (*engine.config()).clone(),
+        standpoint: Standpoint::Daemon { status, troubles },
+        limit: LIMIT,
+    };
+    Event::Checkup(examine(patient).await)
+}

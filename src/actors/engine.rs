@@ -14,8 +14,8 @@ use super::sessions::Sessions;
 use super::tally::Tally;
 use super::{loader, scheduler};
 use crate::api::{Code, Error, Event, HostMemory, Layout, RequestId, State, Status};
-use crate::host::Memory;
 use crate::config::Config;
+use crate::host::Memory;
 
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);

@@ -1,14 +1,15 @@
 //! `pilotlight ask`: one prompt, one streamed answer.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
 
 use clap::CommandFactory;
 use serde_json::json;
 
+use super::answer::{Printer, note, notes, print};
 use super::client::{AnyDaemon, unexpected};
 use super::{Cli, Outcome};
-use crate::api::{Bytes, Delta, Event, MAX_REQUEST_BYTES, Reply};
+use crate::api::{Bytes, Event, MAX_REQUEST_BYTES, Reply};
 use crate::config::{decode_text, read_text};
 
 #[derive(clap::Args)]
@@ -80,59 +81,22 @@ pub fn run(args: Args) -> Outcome {
         "stream": !args.json,
     });
 
-    let (mut output, mut line_open, mut thought) = (io::stdout(), false, false);
     let mut daemon = args.daemon.connect_or_start(&args.model)?;
     if args.session.is_some() && daemon.is_own() {
         eprintln!("note: The session ends with this command. Only `pilotlight serve` keeps one.");
     }
-    let last = daemon.exchange(request, |event| {
-        if let Event::Delta(Delta { text, thinking, .. }) = event {
-            eprint!("{thinking}");
-            thought |= !thinking.is_empty();
-            if !text.is_empty() {
-                if std::mem::take(&mut thought) {
-                    eprintln!("\n");
-                }
-                line_open = !text.ends_with('\n');
-                output.write_all(text.as_bytes())?;
-            }
-        }
-        output.flush()
-    });
-    if thought {
-        eprintln!();
-    }
-    if line_open {
-        writeln!(output)?;
-    }
+    let mut printer = Printer::default();
+    let last = daemon.exchange(request, |event| printer.show(event));
+    printer.finish()?;
     let last = last?;
     if args.json {
-        writeln!(
-            output,
-            "{}",
-            Reply {
-                id: None,
-                event: last.clone()
-            }
-            .to_json()
-        )?;
+        let (id, event) = (None, last.clone());
+        print(&(Reply { id, event }.to_json() + "\n"))?;
     }
     let Event::Done(done) = last else {
         return Err(unexpected(last));
     };
-    for note in done.notes {
-        eprintln!("note: {note}");
-    }
-    if done.degraded {
-        let devices: Vec<_> = done.devices.into_iter().map(String::from).collect();
-        eprintln!("note: This ran on {}.", devices.join(", "));
-    }
-    if done.recoveries > 0 {
-        eprintln!(
-            "note: The answer went on after {} lost worker(s).",
-            done.recoveries
-        );
-    }
+    notes(&done, false).iter().for_each(|text| note(text));
     Ok(())
 }
 

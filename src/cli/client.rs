@@ -79,6 +79,15 @@ impl Target {
 }
 
 impl AnyDaemon {
+    /// Connects again to the daemon of the command's own, or to whichever is running now.
+    pub fn reconnect(&self, connection: &mut Connection) -> Outcome {
+        match &connection.own {
+            Some((runtime, daemon)) => connection.stream = pair(runtime, daemon)?,
+            None => std::mem::swap(&mut connection.stream, &mut self.target.connect()?.stream),
+        }
+        Ok(())
+    }
+
     /// Connects to a daemon that can use `model`. A running one takes no file from a request, and
     /// has its own choice of devices.
     pub fn connect_or_start(&self, model: &Option<String>) -> Outcome<Connection> {
@@ -123,19 +132,16 @@ impl Connection {
     /// Starts a daemon that lasts as long as the connection.
     pub fn to_own(config: Config, preload: Preload) -> Outcome<Self> {
         let runtime = serve::runtime()?;
-        let (ours, theirs) = UnixStream::pair()?;
-        theirs.set_nonblocking(true)?;
-        let daemon = runtime.block_on(async {
-            let daemon = serve::start(config, Vec::new(), preload).await?;
-            let theirs = tokio::net::UnixStream::from_std(theirs)?;
-            tokio::spawn(socket::serve_connection(daemon.engine().clone(), theirs));
-            Outcome::Ok(daemon)
-        })?;
+        let daemon = runtime.block_on(serve::start(config, Vec::new(), preload))?;
         Ok(Self {
-            stream: BufReader::new(ours),
+            stream: pair(&runtime, &daemon)?,
             model: None,
             own: Some((runtime, daemon)),
         })
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        self.stream.get_ref()
     }
 
     pub fn status(&mut self) -> Outcome<Status> {
@@ -151,7 +157,11 @@ impl Connection {
         mut request: Value,
         mut on_event: impl FnMut(Event) -> io::Result<()>,
     ) -> Outcome<Event> {
-        if let Some(model) = self.model.as_deref().filter(|_| request["op"] != "status") {
+        if let Some(model) = self
+            .model
+            .as_deref()
+            .filter(|_| request["op"] != "status" && request["op"] != "forget")
+        {
             request["model"] = model.into();
         }
         let lost = |cause: &dyn std::fmt::Display| {
@@ -166,7 +176,10 @@ impl Connection {
             if self
                 .stream
                 .read_line(&mut line)
-                .map_err(|error| lost(&error))?
+                .map_err(|error| match error.kind() {
+                    ErrorKind::WouldBlock => "Pilotlight does not answer: it is frozen or very busy. Run `pilotlight doctor`.".into(),
+                    _ => lost(&error),
+                })?
                 == 0
             {
                 return Err(lost(&"it hung up").into());
@@ -187,6 +200,15 @@ impl Drop for Connection {
             runtime.shutdown_background();
         }
     }
+}
+
+fn pair(runtime: &Runtime, daemon: &Daemon) -> io::Result<BufReader<UnixStream>> {
+    let (ours, theirs) = UnixStream::pair()?;
+    theirs.set_nonblocking(true)?;
+    let _context = runtime.enter();
+    let theirs = tokio::net::UnixStream::from_std(theirs)?;
+    tokio::spawn(socket::serve_connection(daemon.engine().clone(), theirs));
+    Ok(BufReader::new(ours))
 }
 
 /// What to say of an event that is not the one that was asked for.

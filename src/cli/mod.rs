@@ -1,8 +1,10 @@
 //! The command line: one file a command.
 
 mod aliases;
+mod answer;
 mod ask;
 mod bench;
+mod chat;
 mod client;
 mod completions;
 mod doctor;
@@ -16,6 +18,7 @@ mod rm;
 mod serve;
 mod service;
 mod settings;
+mod signals;
 mod status;
 mod terminal;
 mod tokenize;
@@ -46,6 +49,8 @@ enum Command {
     Serve(serve::Args),
     /// Answer a prompt
     Ask(ask::Args),
+    /// Hold a conversation
+    Chat(chat::Args),
     /// Show what runs where, and what is wrong
     Status(status::Args),
     /// Check the machine, the config and the daemon, and say how to mend what is wrong
@@ -80,6 +85,7 @@ pub fn run() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
         Command::Serve(args) => serve::run(args),
         Command::Ask(args) => ask::run(args),
+        Command::Chat(args) => chat::run(args),
         Command::Status(args) => status::run(args),
         Command::Doctor(args) => match doctor::run(args) {
             Ok(status) => return status,
@@ -112,7 +118,8 @@ pub fn run() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error}");
+            // A chat template, which comes with a model, can word its own errors.
+            eprintln!("error: {}", terminal::harmless(&error.to_string()));
             let wrong_usage = error
                 .downcast_ref()
                 .is_some_and(ConfigError::is_wrong_usage);

@@ -50,6 +50,11 @@ impl Config {
     }
 }
 
+/// Where `chat` keeps what was typed.
+pub fn chat_history() -> Option<PathBuf> {
+    Some(user_folder("XDG_STATE_HOME", ".local/state")?.join("pilotlight/chat-history"))
+}
+
 /// The user's config file, if there is one.
 pub(super) fn user_config() -> Option<PathBuf> {
     let path = user_folder("XDG_CONFIG_HOME", ".config")?.join("pilotlight/pilotlight.toml");

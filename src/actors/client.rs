@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::Engine;
 use super::request::Task;
-use crate::api::{Error, Event, Request, RequestId};
+use crate::api::{Code, Error, Event, Manage, Request, RequestId};
 
 /// Events that may wait for a client. Past this, the text of deltas is joined up instead.
 const EVENTS_BUFFERED: usize = 32;
@@ -25,11 +25,11 @@ pub struct Client {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct ClientId(u64);
 
-/// Whose requests a client may cancel.
+/// Whose requests a client may cancel, and whether it may manage the service.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
     Own,
-    /// Anyone's, by an id that it has not used itself.
+    /// Anyone's, by an id that it has not used itself. Only such a client may manage.
     Anyone,
 }
 
@@ -81,13 +81,14 @@ impl Client {
             }
             // Its findings name users and paths, which are not for the network.
             Ok(Request::Doctor) => answer(Event::Error(Error::new(
-                crate::api::Code::Forbidden,
+                Code::Forbidden,
                 "The op \"doctor\" is answered only on the socket. Run `pilotlight doctor` on that machine.",
             ))),
             Ok(Request::Plan(model)) => match self.engine.admit(self.id, None) {
                 Ok(admission) => {
                     let engine = self.engine.clone();
                     tokio::spawn(async move {
+                        admission.pass_door().await;
                         let layout = engine.plan(model).await;
                         drop(admission);
                         events
@@ -109,6 +110,21 @@ impl Client {
                 }
                 Err(error) => answer(Event::Error(error)),
             },
+            Ok(Request::Manage(_)) if self.reach != Reach::Anyone => {
+                answer(Event::Error(Error::new(
+                    Code::Forbidden,
+                    "This op is taken only on Pilotlight's socket. Run the `pilotlight` command of that name on its machine.",
+                )))
+            }
+            Ok(Request::Manage(Manage::Reload)) => {
+                let engine = self.engine.clone();
+                tokio::spawn(async move {
+                    let outcome = engine.reload().await;
+                    events
+                        .send(outcome.map_or_else(Event::Error, Event::Reloaded))
+                        .await
+                });
+            }
             Ok(Request::Work(work)) => {
                 self.recent.truncate(IDS_REMEMBERED - 1);
                 id.into_iter()

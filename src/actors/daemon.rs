@@ -6,12 +6,11 @@ use std::time::Duration;
 use ractor::{Actor, ActorCell, SpawnErr};
 
 use super::changes::Changes;
-use super::engine_supervisor::{EngineSupervisor, Wiring};
+use super::engine_supervisor::{self, EngineSupervisor, Wiring};
 use super::front_end::{FrontEnd, FrontEndActor};
 use super::supervisor::{Child, Supervisor};
 use super::{Engine, Pulse, address::Address};
 use crate::config::Config;
-use crate::host::Memory;
 
 /// How long front ends have to tell their clients that the daemon is stopping.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -37,10 +36,7 @@ impl Daemon {
         preload: Preload,
     ) -> Result<Self, SpawnErr> {
         let wiring = Wiring {
-            cache_cap: config
-                .cache
-                .memory
-                .map_or_else(|| Memory::read().total / 4, |size| size.0),
+            cache_cap: Wiring::cache_cap_of(&config),
             config: Arc::new(config),
             template: template.map(Arc::from),
             preload,
@@ -49,15 +45,17 @@ impl Daemon {
             supervisor: Address::new(),
             changes: Changes::default(),
         };
-        let engine = Engine::new(&wiring);
+        let address = Address::new();
+        let engine = Engine::new(&wiring, address.clone());
         let front_ends = front_ends.into_iter().map(|front_end| {
             Child::new(front_end.name, FrontEndActor, (front_end, engine.clone()))
         });
         let children = vec![
-            Child::new("engine", EngineSupervisor, wiring),
+            Child::new(engine_supervisor::NAME, EngineSupervisor, engine.clone()),
             Child::new("front-end supervisor", Supervisor, front_ends.collect()),
         ];
         let (root, _) = Actor::spawn(None, Supervisor, children).await?;
+        address.point_at(root.clone());
         Ok(Self {
             root: root.get_cell(),
             engine,

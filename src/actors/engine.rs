@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, RwLock, Semaphore, mpsc, oneshot, watch};
 
 use super::address::Address;
 use super::changes::{Changes, StatusWatch};
 use super::client::ClientId;
+use super::door::{Door, Hold};
 use super::engine_supervisor::{self, Wiring};
+use super::reconfigure::ReloadReply;
 use super::sessions::Sessions;
 use super::tally::Tally;
-use super::{loader, scheduler};
+use super::{loader, scheduler, supervisor};
 use crate::api::{Code, Error, Event, HostMemory, Layout, RequestId, State, Status};
 use crate::config::Config;
 use crate::host::Memory;
@@ -21,13 +23,16 @@ use crate::host::Memory;
 pub struct Engine(Arc<Shared>);
 
 struct Shared {
-    config: Arc<Config>,
-    catalog: Arc<loader::Catalog>,
+    /// With the config that is in force.
+    wiring: Mutex<Wiring>,
+    root: Address<supervisor::Message>,
+    reloader: OnceLock<mpsc::Sender<ReloadReply>>,
+    door: Door,
+    /// Written while the actors are replaced, so that a status waits for the new ones.
+    actors: RwLock<()>,
     loader: Address<loader::Message>,
     scheduler: Address<scheduler::Message>,
     supervisor: Address<engine_supervisor::Message>,
-    /// The most requests that may be admitted at once. Mailboxes have no bound but this.
-    capacity: usize,
     /// By the order of their arrival.
     admitted: Mutex<BTreeMap<u64, Admitted>>,
     arrivals: AtomicU64,
@@ -55,18 +60,16 @@ pub(super) struct Admission {
 }
 
 impl Engine {
-    pub(super) fn new(wiring: &Wiring) -> Self {
-        let limits = &wiring.config.limits;
+    pub(super) fn new(wiring: &Wiring, root: Address<supervisor::Message>) -> Self {
         Self(Arc::new(Shared {
-            config: Arc::clone(&wiring.config),
-            catalog: Arc::new(loader::Catalog::new(
-                &wiring.config,
-                wiring.template.clone(),
-            )),
+            wiring: Mutex::new(wiring.clone()),
+            root,
+            reloader: OnceLock::new(),
+            door: Door::default(),
+            actors: RwLock::default(),
             loader: wiring.loader.clone(),
             scheduler: wiring.scheduler.clone(),
             supervisor: wiring.supervisor.clone(),
-            capacity: limits.running + usize::from(limits.queued),
             admitted: Mutex::default(),
             arrivals: AtomicU64::new(0),
             troubles: Mutex::default(),
@@ -93,10 +96,6 @@ impl Engine {
             log::warn!("{trouble}");
             self.0.changes.mark();
         }
-    }
-
-    pub fn config(&self) -> Arc<Config> {
-        Arc::clone(&self.0.config)
     }
 
     pub fn troubles(&self) -> BTreeMap<&'static str, String> {
@@ -168,8 +167,49 @@ impl Engine {
         &self.0.sessions
     }
 
-    pub(super) fn catalog(&self) -> &Arc<loader::Catalog> {
-        &self.0.catalog
+    pub(super) fn catalog(&self) -> loader::Catalog {
+        let wiring = self.wiring();
+        loader::Catalog::new(&wiring.config, wiring.template)
+    }
+
+    /// The config that is in force. A reload may replace it, so it is not to be kept.
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&lock(&self.0.wiring).config)
+    }
+
+    pub(super) fn wiring(&self) -> Wiring {
+        lock(&self.0.wiring).clone()
+    }
+
+    pub(super) fn rewire(&self, wiring: Wiring) {
+        self.0.sessions.set_cap(wiring.config.sessions.memory.0);
+        *lock(&self.0.wiring) = wiring;
+    }
+
+    pub(super) fn reloader(&self) -> &OnceLock<mpsc::Sender<ReloadReply>> {
+        &self.0.reloader
+    }
+
+    /// Holds back the requests that come from now on. The future completes when the others have ended.
+    pub(super) fn hold_requests(&self) -> (Hold<'_>, impl Future<Output = ()>) {
+        // Numbers are given out under this lock.
+        let _admitted = self.admitted();
+        let first = self.0.arrivals.load(Ordering::Relaxed);
+        let mut changes = self.watch_status();
+        let drained = async move {
+            while self.admitted().range(..first).next().is_some() {
+                changes.stale().await;
+            }
+        };
+        (self.0.door.hold_from(first), drained)
+    }
+
+    /// Ends the engine's actors and workers, and starts others with this wiring.
+    pub(super) async fn replace_actors(&self, wiring: Wiring) -> Result<(), Error> {
+        let _replacing = self.0.actors.write().await;
+        self.rewire(wiring);
+        let replace = |done| supervisor::Message::Replace(engine_supervisor::NAME, done);
+        self.0.root.ask(replace).await
     }
 
     pub(super) fn loader(&self) -> &Address<loader::Message> {
@@ -181,6 +221,7 @@ impl Engine {
     }
 
     pub async fn status(&self) -> Result<Status, Error> {
+        let _actors = self.0.actors.read().await;
         let mut status = self.scheduler().ask(scheduler::Message::Status).await?;
         let complete = |reply| engine_supervisor::Message::Complete(status, reply);
         status = self.0.supervisor.ask(complete).await?;
@@ -234,12 +275,14 @@ impl Engine {
         client: ClientId,
         id: Option<&RequestId>,
     ) -> Result<Admission, Error> {
+        let limits = &self.config().limits;
         let mut admitted = self.admitted();
         if self.is_draining() {
             let message = "Pilotlight is stopping, and takes no new requests. Send it again when Pilotlight is back.";
             return Err(Error::new(Code::Interrupted, message));
         }
-        if admitted.len() >= self.0.capacity {
+        // Mailboxes have no bound but this.
+        if admitted.len() >= limits.running + usize::from(limits.queued) {
             let message = format!(
                 "Pilotlight is busy with {} requests. Ask again in a moment, or raise limits.queued.",
                 admitted.len()
@@ -277,6 +320,13 @@ impl Engine {
 
     fn admitted(&self) -> MutexGuard<'_, BTreeMap<u64, Admitted>> {
         lock(&self.0.admitted)
+    }
+}
+
+impl Admission {
+    /// Waits while a reload holds new requests back.
+    pub async fn pass_door(&self) {
+        self.engine.0.door.pass(self.number).await;
     }
 }
 

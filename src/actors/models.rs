@@ -1,6 +1,5 @@
 //! The engine's door to the models themselves. A name of `None` means the default model.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, oneshot, watch};
@@ -56,7 +55,7 @@ impl Engine {
                 format!("{MAX_PULLS} models are being pulled. Ask again when one has arrived.");
             Error::new(Code::Busy, message)
         })?;
-        let (catalog, (reply, outcome)) = (Arc::clone(self.catalog()), oneshot::channel());
+        let (catalog, (reply, outcome)) = (self.catalog(), oneshot::channel());
         let loader = self.loader().clone();
         // It may take hours, and requests need the runtime's few blocking threads.
         let thread = std::thread::Builder::new().spawn(move || {
@@ -78,7 +77,7 @@ impl Engine {
         &self,
         question: impl FnOnce(&Catalog) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let catalog = Arc::clone(self.catalog());
+        let catalog = self.catalog();
         off_task(move || question(&catalog)).await?
     }
 }

@@ -17,13 +17,13 @@ const LOSSES_REMEMBERED: usize = 1024;
 pub(super) struct Sessions(Arc<Shared>);
 
 struct Shared {
-    cap: u64,
     book: Mutex<Book>,
     turn_ended: Notify,
 }
 
 #[derive(Default)]
 struct Book {
+    cap: u64,
     sessions: HashMap<String, Session>,
     lost: VecDeque<String>,
     bytes: u64,
@@ -49,10 +49,18 @@ pub(super) struct Turn {
 impl Sessions {
     pub fn new(cap: u64) -> Self {
         Self(Arc::new(Shared {
-            cap,
-            book: Mutex::default(),
+            book: Mutex::new(Book {
+                cap,
+                ..Book::default()
+            }),
             turn_ended: Notify::new(),
         }))
+    }
+
+    pub fn set_cap(&self, cap: u64) {
+        let mut book = lock(&self.0.book);
+        book.cap = cap;
+        book.make_room();
     }
 
     pub fn join(&self, name: &str) -> Turn {
@@ -86,11 +94,11 @@ impl Turn {
 
     /// A note, if the session was forgotten to make room since its last turn.
     pub fn loss(&self) -> Option<String> {
-        let lost = lock(&self.sessions.0.book).lost.contains(&self.name);
-        lost.then(|| {
+        let book = lock(&self.sessions.0.book);
+        book.lost.contains(&self.name).then(|| {
             format!(
                 "This session's earlier turns were forgotten, since all sessions share {}. Raise sessions.memory.",
-                Bytes(self.sessions.0.cap)
+                Bytes(book.cap)
             )
         })
     }
@@ -101,21 +109,14 @@ impl Turn {
             0 => 0,
             bytes => bytes + OVERHEAD + self.name.len() as u64,
         };
-        let (mut book, cap) = (lock(&self.sessions.0.book), self.sessions.0.cap);
+        let mut book = lock(&self.sessions.0.book);
         book.lost.retain(|name| *name != self.name);
         book.replace(&self.name, messages, bytes);
         // One that could never fit takes no others with it.
-        if bytes > cap {
+        if bytes > book.cap {
             book.lose(self.name.clone());
         }
-        while book.bytes > cap {
-            let kept = book.sessions.iter().filter(|(_, it)| it.bytes > 0);
-            let Some((stalest, _)) = kept.min_by_key(|(_, it)| it.last_use) else {
-                break;
-            };
-            let stalest = stalest.clone();
-            book.lose(stalest);
-        }
+        book.make_room();
     }
 }
 
@@ -131,6 +132,16 @@ impl Drop for Turn {
 }
 
 impl Book {
+    fn make_room(&mut self) {
+        while self.bytes > self.cap {
+            let kept = self.sessions.iter().filter(|(_, it)| it.bytes > 0);
+            let Some((stalest, _)) = kept.min_by_key(|(_, it)| it.last_use) else {
+                break;
+            };
+            self.lose(stalest.clone());
+        }
+    }
+
     fn replace(&mut self, name: &str, messages: Vec<Message>, bytes: u64) {
         if let Some(session) = self.sessions.get_mut(name) {
             self.bytes = self.bytes - session.bytes + bytes;
@@ -174,4 +185,22 @@ fn json_size(value: &serde_json::Value) -> u64 {
         _ => 0,
     };
     size_of::<Value>() as u64 + inner
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Role;
+
+    #[test]
+    fn a_lower_cap_forgets_the_stalest_session_at_once() {
+        let sessions = Sessions::new(10_000);
+        for name in ["stale", "fresh"] {
+            let message = Message::new(Role::User, "a".repeat(2000));
+            sessions.join(name).record(vec![message]);
+        }
+        sessions.set_cap(3000);
+        assert!(sessions.join("stale").loss().is_some());
+        assert!(sessions.join("fresh").loss().is_none());
+    }
 }

@@ -39,7 +39,7 @@ pub struct Supervisor;
 
 pub struct Watched {
     child: Child,
-    running: Option<ActorId>,
+    running: Option<ActorCell>,
     since: Instant,
     backoff: Backoff,
 }
@@ -47,6 +47,8 @@ pub struct Watched {
 pub enum Message {
     /// Start the child with this index.
     Restart(usize),
+    /// End the child of this name, which is no fault, and start it again.
+    Replace(&'static str, oneshot::Sender<()>),
     Ping(oneshot::Sender<()>),
 }
 
@@ -62,7 +64,7 @@ impl Actor for Supervisor {
     ) -> Result<Self::State, ActorProcessingErr> {
         let mut watched = Vec::new();
         for child in children {
-            let running = Some((child.start)(myself.get_cell()).await?.get_id());
+            let running = Some((child.start)(myself.get_cell()).await?);
             watched.push(Watched {
                 child,
                 running,
@@ -79,18 +81,29 @@ impl Actor for Supervisor {
         message: Message,
         children: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        let index = match message {
-            Message::Restart(index) => index,
+        let (index, done) = match message {
+            Message::Restart(index) if children[index].running.is_none() => (index, None),
+            Message::Restart(_) => return Ok(()),
+            Message::Replace(name, done) => {
+                let index = children.iter().position(|it| it.child.name == name);
+                (index.ok_or("no child has that name")?, Some(done))
+            }
             Message::Ping(reply) => {
                 let _ = reply.send(());
                 return Ok(());
             }
         };
         let watched = &mut children[index];
+        if let Some(old) = watched.running.take() {
+            let _ = old.kill_and_wait(None).await;
+        }
         watched.since = Instant::now();
         match (watched.child.start)(myself.get_cell()).await {
-            Ok(cell) => watched.running = Some(cell.get_id()),
+            Ok(cell) => watched.running = Some(cell),
             Err(error) => watched.restart_later(&myself, index, &error.to_string()),
+        }
+        if let Some(done) = done {
+            let _ = done.send(());
         }
         Ok(())
     }
@@ -104,7 +117,7 @@ impl Actor for Supervisor {
         if let Some((id, cause)) = ending(event)
             && let Some(index) = children
                 .iter()
-                .position(|watched| watched.running == Some(id))
+                .position(|watched| watched.running.as_ref().map(ActorCell::get_id) == Some(id))
         {
             children[index].restart_later(&myself, index, &cause.to_string());
         }

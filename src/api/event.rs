@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Checkup, DeviceId, Error, Layout, RequestId, Status, ToolCall};
+use super::{Checkup, DeviceId, Error, Layout, Reloaded, RequestId, Status, ToolCall};
 
 /// An event with the id of the request that it answers: one line on the socket, or one MQTT
 /// message.
@@ -47,6 +47,7 @@ pub enum Event {
     /// Answers a cancel that came from another client than the request did.
     Cancelled,
     Forgotten,
+    Reloaded(Reloaded),
 }
 
 impl Event {

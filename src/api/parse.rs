@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use super::fields::{Fields, wrong};
 use super::tools::read_tools;
 use super::{
-    Chat, Code, Error, Form, Generate, Input, Message, PartialSampling, Priority, Purpose, Request,
-    Role, Sampling, ToolChoice, Work, did_you_mean, excerpt,
+    Chat, Code, Error, Form, Generate, Input, Manage, Message, PartialSampling, Priority, Purpose,
+    Request, Role, Sampling, ToolChoice, Work, did_you_mean, excerpt,
 };
 
 const MAX_SESSION_BYTES: usize = 256;
@@ -45,9 +45,11 @@ pub(super) fn read_request(fields: &mut Fields, bytes: usize) -> Result<Request,
             return Ok(Request::Forget(read_session(fields)?.ok_or_else(missing)?));
         }
         Some("cancel") => return Ok(Request::Cancel),
+        Some("reload") => return Ok(Request::Manage(Manage::Reload)),
         Some(other) => {
             let ops = [
                 "status", "plan", "restart", "cancel", "forget", "render", "score", "doctor",
+                "reload",
             ];
             return Err(Error::bad_request(format!(
                 "There is no op \"{}\".{} Use one of {}, or leave it out to ask a question.",

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Chat, Form, PartialSampling, ToolChoice};
+use super::{Chat, Form, Manage, PartialSampling, ToolChoice};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
@@ -18,6 +18,7 @@ pub enum Request {
     Forget(String),
     /// Ends the request that has this envelope's id.
     Cancel,
+    Manage(Manage),
 }
 
 /// A request that needs a model.

@@ -64,8 +64,25 @@ impl Target {
 
     /// Connects to the running daemon.
     pub fn connect(&self) -> Outcome<Connection> {
-        let config = self.config()?;
-        let Some(running) = Connection::to_running(&config, None)? else {
+        Self::connect_by(&self.config()?)
+    }
+
+    /// As [`Self::connect`], even if the config file is wrong. The daemon is then the one to say so,
+    /// and its log and its status have the refusal.
+    pub fn connect_despite_config(&self) -> Outcome<Connection> {
+        match self.config() {
+            Ok(config) => Self::connect_by(&config),
+            Err(error) if error.is_wrong_usage() => Err(error.into()),
+            Err(error) => {
+                let mut config = Config::default();
+                config.socket.path = self.socket.as_ref().map(Into::into);
+                Connection::to_running(&config, None)?.ok_or_else(|| error.into())
+            }
+        }
+    }
+
+    fn connect_by(config: &Config) -> Outcome<Connection> {
+        let Some(running) = Connection::to_running(config, None)? else {
             let paths: Vec<_> = config
                 .socket_paths()
                 .iter()

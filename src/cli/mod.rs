@@ -13,6 +13,8 @@ mod list;
 mod man_pages;
 mod plan;
 mod pull;
+mod reload;
+mod reloader;
 mod restart;
 mod rm;
 mod serve;
@@ -57,6 +59,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Show where a model would run, and why, without loading it
     Plan(plan::Args),
+    /// Have the daemon read its config again, and show what changed
+    Reload(reload::Args),
     /// Start a device afresh now, without waiting for its next try
     Restart(restart::Args),
     /// Download a model from Hugging Face into the library
@@ -92,6 +96,7 @@ pub fn run() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Plan(args) => plan::run(args),
+        Command::Reload(args) => reload::run(args),
         Command::Restart(args) => restart::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Worker => {

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use log::LevelFilter;
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
 
 use super::Outcome;
+use super::reloader::Reloader;
 use super::service::{self, StopSignals};
 use super::settings::Settings;
 use crate::actors::{Daemon, FrontEnd, Preload};
-use crate::config::{Config, ConfigError, LogLevel, read_text};
-use crate::frontends::{http, mqtt, socket};
+use crate::config::{Config, ConfigError, read_text};
+use crate::frontends::socket;
 use crate::host;
 
 #[derive(clap::Args)]
@@ -65,19 +65,14 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    run_daemon(&args).inspect_err(|error| host::systemd::status(&format!("failed: {error}")))
+    run_daemon(args).inspect_err(|error| host::systemd::status(&format!("failed: {error}")))
 }
 
-fn run_daemon(args: &Args) -> Outcome {
+fn run_daemon(args: Args) -> Outcome {
     // SAFETY: this is the start of the command.
     unsafe { host::systemd::take_sockets() }?;
     let config = args.config()?;
-    host::log::start(match config.log.level {
-        LogLevel::Error => LevelFilter::Error,
-        LogLevel::Warn => LevelFilter::Warn,
-        LogLevel::Info => LevelFilter::Info,
-        LogLevel::Debug => LevelFilter::Debug,
-    });
+    host::log::start(config.log.level.into());
     // The usual soft limit of 1,024 files is fewer than the connections that are allowed.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(
@@ -89,27 +84,21 @@ fn run_daemon(args: &Args) -> Outcome {
     );
 
     let runtime = runtime()?;
-    let outcome = runtime.block_on(serve(config));
+    let outcome = runtime.block_on(serve(args, config));
     // A download or a slow disk must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
 }
 
-async fn serve(config: Config) -> Outcome {
+async fn serve(args: Args, config: Config) -> Outcome {
     let mut signals = StopSignals::catch()?;
     let listener = socket::Listener::for_config(&config)?;
-    let (path, grace) = (listener.path().to_owned(), config.limits.stop_grace);
-    let front_ends = [
-        http::front_end(&config.http)?,
-        Some(socket::front_end(listener)),
-        mqtt::front_end(&config),
-    ];
-    let daemon = start(
-        config,
-        front_ends.into_iter().flatten().collect(),
-        Preload::Yes,
-    )
-    .await?;
+    let path = listener.path().to_owned();
+    let reloader = Reloader::new(args, &config)?;
+    let mut front_ends = Vec::from(reloader.front_ends());
+    front_ends.push(socket::front_end(listener));
+    let daemon = start(config, front_ends, Preload::Yes).await?;
+    reloader.start(daemon.engine().clone());
     log::info!(
         "Pilotlight {} is listening on {}.",
         env!("CARGO_PKG_VERSION"),
@@ -117,6 +106,7 @@ async fn serve(config: Config) -> Outcome {
     );
     let life = async {
         signals.next().await;
+        let grace = daemon.engine().config().limits.stop_grace;
         service::drain(daemon.engine(), grace, &mut signals).await;
     };
     service::attend(daemon.engine().clone(), daemon.pulse(), life).await;

@@ -1,5 +1,6 @@
 //! Settings and their validation. `config/pilotlight.toml` describes each key.
 
+mod changes;
 mod devices;
 mod discovery;
 mod http;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use pilotlight_kernels::cpu::KernelSet;
 use serde::{Deserialize, Serialize};
 
+pub use changes::{Difference, Effect, Reading};
 pub use devices::{CardName, Choice, Devices, PciAddress};
 pub use discovery::DiscoveryPrefix;
 pub use http::{HostName, Http, Network, WebOrigin};
@@ -145,4 +147,15 @@ pub enum LogLevel {
     #[default]
     Info,
     Debug,
+}
+
+impl From<LogLevel> for log::LevelFilter {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Error => Self::Error,
+            LogLevel::Warn => Self::Warn,
+            LogLevel::Info => Self::Info,
+            LogLevel::Debug => Self::Debug,
+        }
+    }
 }

@@ -13,7 +13,7 @@ use super::{DiscoveryPrefix, Node, ReplyFilter};
 #[serde(default, deny_unknown_fields)]
 pub struct Mqtt {
     pub url: Option<Broker>,
-    username: Option<String>,
+    pub(super) username: Option<String>,
     pub password: Option<Password>,
     pub password_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
@@ -22,8 +22,8 @@ pub struct Mqtt {
     pub node: Option<Node>,
     pub pool: Option<Node>,
     pub reply_topics: Vec<ReplyFilter>,
-    discovery: Option<bool>,
-    discovery_prefix: DiscoveryPrefix,
+    pub(super) discovery: Option<bool>,
+    pub(super) discovery_prefix: DiscoveryPrefix,
 }
 
 impl Mqtt {

@@ -22,7 +22,7 @@ pub fn examine(patient: &Patient) -> Vec<Finding> {
             None => PORTS.problem(trouble),
         }],
         None => {
-            let refusal = http::front_end(config).err().map(|it| PORTS.problem(it));
+            let refusal = http::Control::new(config).err().map(|it| PORTS.problem(it));
             let bound = TcpListener::bind(address).map(drop);
             refusal
                 .into_iter()

@@ -232,6 +232,11 @@ impl Health {
         self.tensor_fault = None;
     }
 
+    /// A set that this CPU lacks is found out again, as it was the first time.
+    pub fn set_cap(&mut self, cap: Option<KernelSet>) {
+        (self.cap, self.illegal) = (cap, None);
+    }
+
     pub fn cap(&self) -> Option<KernelSet> {
         self.cap
     }

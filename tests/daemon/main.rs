@@ -22,6 +22,7 @@ mod http;
 mod pty;
 mod quantize;
 mod reference;
+mod reload;
 mod same_bytes;
 mod sampling;
 mod service;

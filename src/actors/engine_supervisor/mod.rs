@@ -5,6 +5,7 @@
 
 mod devices;
 mod losses;
+mod reconfigure;
 mod record;
 mod restart;
 mod search;
@@ -16,20 +17,23 @@ use std::time::Instant;
 use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::sync::oneshot;
 
-use super::Preload;
 use super::address::Address;
 use super::changes::Changes;
 use super::loader::{self, Loader};
 use super::scheduler::{self, Scheduler};
 use super::supervisor::ending;
+use super::{Engine, Preload};
 use crate::api::{DeviceId, DeviceState, Error, Event, Status};
 use crate::config::Config;
-use crate::host::{Cores, NvidiaDriver};
+use crate::host::{Cores, Memory, NvidiaDriver};
 use crate::policy::{Findings, History, Roster};
 use crate::state::Generation;
 use crate::worker::protocol::Readiness;
+pub use reconfigure::Reconfigure;
 use record::Record;
 use search::Search;
+
+pub const NAME: &str = "engine";
 
 /// What the engine's actors are given.
 #[derive(Clone)]
@@ -43,6 +47,13 @@ pub struct Wiring {
     pub scheduler: Address<scheduler::Message>,
     pub supervisor: Address<Message>,
     pub changes: Changes,
+}
+
+impl Wiring {
+    pub fn cache_cap_of(config: &Config) -> u64 {
+        let cap = config.cache.memory.as_ref();
+        cap.map_or_else(|| Memory::read().total / 4, |size| size.0)
+    }
 }
 
 #[derive(Clone)]
@@ -72,6 +83,7 @@ pub enum Message {
     Wake(DeviceId),
     /// From the scheduler: the card's last NaN was the model's, so it is not to be held against it.
     Acquit(DeviceId),
+    Reconfigure(Reconfigure),
     Ready {
         generation: Generation,
         pid: u32,
@@ -95,13 +107,14 @@ pub struct State {
 impl Actor for EngineSupervisor {
     type Msg = Message;
     type State = State;
-    type Arguments = Wiring;
+    type Arguments = Engine;
 
     async fn pre_start(
         &self,
         myself: ActorRef<Message>,
-        wiring: Wiring,
+        engine: Engine,
     ) -> Result<State, ActorProcessingErr> {
+        let wiring = engine.wiring();
         wiring.supervisor.point_at(myself.clone());
         let (scheduler, _) =
             Actor::spawn_linked(None, Scheduler, wiring.clone(), myself.get_cell()).await?;
@@ -111,13 +124,7 @@ impl Actor for EngineSupervisor {
         wiring.loader.point_at(loader.clone());
 
         let config = wiring.config;
-        let cores = match config.cpu.threads {
-            Some(threads) => Cores {
-                threads,
-                reason: "as configured".into(),
-            },
-            None => Cores::read(),
-        };
+        let cores = reconfigure::cores_of(&config);
         let mut state = State {
             myself,
             config,
@@ -160,6 +167,7 @@ impl Actor for EngineSupervisor {
             Message::Proven(generation) => state.announce(generation),
             Message::Sleep(generation) => state.sleep(generation),
             Message::Wake(id) => state.wake(id),
+            Message::Reconfigure(order) => state.reconfigure(order),
             Message::Acquit(id) => state.acquit(id),
             Message::Ready {
                 generation,

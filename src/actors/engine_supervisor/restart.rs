@@ -63,7 +63,7 @@ impl State {
         let message = match card.and_then(|name| cards.iter().find(|card| card.is(&name))) {
             Some(card) => match card.standing {
                 Standing::Unwanted(why) => format!(
-                    "{} is left out, since {why}. Change that setting, and restart Pilotlight.",
+                    "{} is left out, since {why}. Change that setting, and run `pilotlight reload`.",
                     card.id
                 ),
                 _ => return Ok(card.id),

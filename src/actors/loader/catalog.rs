@@ -19,18 +19,15 @@ pub struct Catalog {
     library: Library,
     /// The configured model as it was written, unless it is a file.
     configured: Option<String>,
-    /// The config's, in place of a file's own.
-    template: Option<Arc<str>>,
 }
 
 impl Catalog {
     pub fn new(config: &Config, template: Option<Arc<str>>) -> Self {
-        let finder = Finder::new(config);
+        let finder = Finder::new(config, template);
         Self {
             configured: finder.pullable().and(config.model.clone()),
             library: Library::new(&config.state_dir()),
             finder,
-            template,
         }
     }
 
@@ -68,9 +65,7 @@ impl Catalog {
         let architecture = text("general.architecture").unwrap_or_default();
         let context = metadata.whole(&format!("{architecture}.context_length"));
         let sizes = tensors.values().map(|it| it.shape.iter().product::<u64>());
-        let is_replaced = source.configured || !self.finder.is_configured(None);
-        let replacement = self.template.as_deref().filter(|_| is_replaced);
-        let template = replacement
+        let template = (source.template.as_deref())
             .map(str::to_owned)
             .or_else(|| text("tokenizer.chat_template"));
         Ok(Description {

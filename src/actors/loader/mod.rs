@@ -5,6 +5,7 @@ mod catalog;
 mod model;
 mod placing;
 mod preload;
+mod review;
 mod source;
 pub mod template_trial;
 
@@ -26,6 +27,7 @@ use crate::state::ModelId;
 pub use catalog::Catalog;
 pub use model::{Model, Weights};
 use placing::Errand;
+pub use review::try_default;
 use source::{Finder, Source};
 
 type Reply = oneshot::Sender<Result<Arc<Model>, Error>>;
@@ -55,6 +57,9 @@ pub enum Message {
     Pulled(Result<(), Error>),
     Found(Result<Source, Error>, Option<String>, Reply),
     Loaded(Source, Result<Arc<Model>, Error>),
+    Reconfigure(Box<Wiring>),
+    /// With whether the configured model is then to be loaded.
+    Reviewed(review::Verdicts, bool),
 }
 
 pub struct State {
@@ -67,6 +72,8 @@ pub struct State {
     /// While the configured model is pulled: the requests that wait for it.
     pulling: Option<Vec<(Option<String>, Reply)>>,
     trouble: Option<String>,
+    /// The last review missed a model that was still being read.
+    review_due: bool,
     /// A survey is under way for the first.
     errands: VecDeque<Errand>,
     /// With the layers whose experts are on the CPU.
@@ -81,6 +88,8 @@ struct Kept {
     waiting: Option<Vec<Reply>>,
     /// The models, itself among them, that were busy when its plan put layers on the CPU.
     crowded_by: Vec<ModelId>,
+    /// No request would be given it any more.
+    outdated: bool,
 }
 
 impl Actor for Loader {
@@ -96,7 +105,7 @@ impl Actor for Loader {
         if wiring.config.model.is_some() && wiring.preload == Preload::Yes {
             myself.cast(Message::Preload)?;
         }
-        let finder = Finder::new(&wiring.config);
+        let finder = Finder::new(&wiring.config, wiring.template.clone());
         Ok(State {
             myself,
             wiring,
@@ -105,6 +114,7 @@ impl Actor for Loader {
             loading: Vec::new(),
             pulling: None,
             trouble: None,
+            review_due: false,
             errands: VecDeque::new(),
             plans_logged: Repeats::new(),
         })
@@ -135,6 +145,8 @@ impl Actor for Loader {
             Message::Place(weights, ceilings) => state.enqueue(Errand::Place(weights, ceilings)),
             Message::Surveyed(survey) => state.surveyed(&survey),
             Message::Settled(model) => state.settled(model),
+            Message::Reconfigure(wiring) => state.reconfigure(*wiring),
+            Message::Reviewed(verdicts, preload) => state.reviewed(verdicts, preload),
             Message::Pulled(outcome) => state.pulled(&outcome),
             Message::Loaded(source, outcome) => state.loaded(source, outcome),
         }
@@ -193,6 +205,7 @@ impl State {
 
     fn get(&mut self, source: Source, reply: Reply) {
         if let Some(index) = self.kept.iter().position(|kept| kept.source == source) {
+            self.kept[index].source = source;
             self.hand_out(index, reply);
         } else if let Some((_, waiting)) = self
             .loading
@@ -262,7 +275,11 @@ impl State {
             last_use: Instant::now(),
             waiting: Some(waiting),
             crowded_by: Vec::new(),
+            outdated: false,
         });
+        if self.review_due {
+            self.review(false);
+        }
     }
 
     fn settled(&mut self, model: ModelId) {
@@ -272,9 +289,10 @@ impl State {
         for reply in kept.waiting.take().unwrap_or_default() {
             let _ = reply.send(Ok(Arc::clone(&kept.model)));
         }
-        if kept.source.configured {
+        if kept.source.configured && !kept.outdated {
             self.report(None);
         }
+        self.drop_outdated();
     }
 
     fn fail(&mut self, source: &Source, error: &Error, waiting: Vec<Reply>) {

@@ -46,16 +46,11 @@ impl Model {
         let (weights, metadata) = Weights::read(source, wiring)?;
         let tokenizer = Tokenizer::for_weights(&metadata, weights.program.vocabulary)
             .map_err(|problem| problem.in_file(&source.path))?;
-        // With no default model, the template can only be meant for whichever is asked for.
-        let replacement = wiring
-            .template
-            .as_deref()
-            .filter(|_| source.configured || wiring.config.model.is_none());
         let template = Template::new(
             &metadata,
             &tokenizer,
             &source.name,
-            replacement,
+            source.template.as_deref(),
             &template_trial::judge,
         )?;
         // The alias wins, since a file's advice is often meant for answers with thinking.
@@ -86,7 +81,7 @@ impl Weights {
         static LOADS: AtomicU64 = AtomicU64::new(0);
 
         let file = Gguf::open(&source.path)?;
-        let asked = wiring.config.context.map(usize::from);
+        let asked = source.context.map(usize::from);
         let Network {
             program,
             trained_context,

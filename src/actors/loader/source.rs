@@ -1,7 +1,9 @@
 //! From the name in a request to a file.
 
+use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{env, io};
 
 use crate::api::{Code, Error};
@@ -10,29 +12,49 @@ use crate::library::{Library, ModelName, Progress, names_a_file};
 use crate::model::Problem;
 use crate::model::gguf::{parse_shard_name, shards_by_name};
 
-/// A model's file, as it is at this moment.
-#[derive(Clone, PartialEq)]
+/// A model's file as it is at this moment, with the settings that it is loaded under.
+#[derive(Clone)]
 pub struct Source {
     pub name: String,
     pub path: PathBuf,
     /// It is the model that the config names.
     pub configured: bool,
+    pub context: Option<NonZeroUsize>,
+    /// The config's, in place of the file's own.
+    pub template: Option<Arc<str>>,
     /// The inode, length and time of change of each shard that is there.
     stamps: Vec<(u64, u64, i64, i64)>,
+}
+
+/// Whether both would load as the same model. Becoming the default makes no difference by itself.
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.path, &self.stamps) == (&other.name, &other.path, &other.stamps)
+            && (self.context, &self.template) == (other.context, &other.template)
+    }
 }
 
 #[derive(Clone)]
 pub struct Finder {
     library: Library,
     configured: Option<String>,
+    context: Option<NonZeroUsize>,
+    template: Option<Arc<str>>,
 }
 
 impl Finder {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, template: Option<Arc<str>>) -> Self {
         Self {
             library: Library::new(&config.state_dir()),
             configured: config.model.clone(),
+            context: config.context,
+            template,
         }
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.configured, self.context, &self.template)
+            == (&other.configured, other.context, &other.template)
     }
 
     /// Only the config can name a file. A request's name is looked up, and never used as a path.
@@ -59,8 +81,13 @@ impl Finder {
                 .find(default)
                 .is_ok_and(|entry| entry.name == name)
         };
+        let configured = configured || self.configured.as_deref().is_some_and(is_default);
+        // With no default model, the template can only be meant for whichever is asked for.
+        let is_replaced = configured || self.configured.is_none();
         Ok(Source {
-            configured: configured || self.configured.as_deref().is_some_and(is_default),
+            configured,
+            context: self.context,
+            template: self.template.clone().filter(|_| is_replaced),
             stamps: files
                 .map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
                 .collect(),

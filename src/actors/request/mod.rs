@@ -121,6 +121,7 @@ impl Task {
         generation: &mut Generation,
         asked: &mut Vec<Message>,
     ) -> Result<Option<Event>, Error> {
+        self.admission.pass_door().await;
         let model = self
             .engine
             .loader()

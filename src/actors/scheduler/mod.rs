@@ -20,6 +20,7 @@ use super::engine_supervisor::Wiring;
 use super::loader::{self, Weights};
 use super::{device, shared_file};
 use crate::api::{Code, DeviceId, DeviceState, DeviceStatus, Error, Status, Upload};
+use crate::config::Config;
 use crate::policy::{
     Backoff, Ceilings, Doubt, Job, Lost, Notice, Placement, Report, Roster, Schedule, StageId,
     Standing, Ticket, Update,
@@ -72,6 +73,10 @@ pub enum Message {
     Loaded(Generation, StageId, Result<(), Fault>),
     Status(oneshot::Sender<Status>),
     Notice(Notice),
+    Reconfigure {
+        config: Arc<Config>,
+        replan: bool,
+    },
 }
 
 /// What the supervisor says of a device.
@@ -91,6 +96,8 @@ pub struct State {
     devices: Devices,
     /// With the time that each is due.
     idle_timers: BTreeMap<DeviceId, (Instant, AbortHandle)>,
+    /// Each card's latest idle spell, for when a reload changes how long one lasts.
+    idle_spells: BTreeMap<DeviceId, u64>,
     /// By the model's name: since when, and for how long.
     kept_awake: HashMap<String, (Instant, Duration)>,
     surveys: Vec<(ModelId, oneshot::Sender<Survey>)>,
@@ -129,6 +136,7 @@ impl Actor for Scheduler {
             surveys: Vec::new(),
             wiring,
             idle_timers: BTreeMap::new(),
+            idle_spells: BTreeMap::new(),
             kept_awake: HashMap::new(),
             parting: HashMap::new(),
             requests: HashMap::new(),
@@ -213,6 +221,7 @@ impl Actor for Scheduler {
             }
             Message::Status(reply) => drop(reply.send(state.status())),
             Message::Notice(notice) => state.notify(notice),
+            Message::Reconfigure { config, replan } => state.reconfigure(config, replan),
         }
         if !state.surveys.is_empty() {
             state.start_surveys();
@@ -255,11 +264,44 @@ impl State {
         Ok(())
     }
 
+    fn reconfigure(&mut self, config: Arc<Config>, replan: bool) {
+        let earlier = std::mem::replace(&mut self.wiring.config, Arc::clone(&config));
+        self.notify(Notice::Limit(config.limits.running));
+        if config.devices.idle_after != earlier.devices.idle_after {
+            for (_, timer) in std::mem::take(&mut self.idle_timers).into_values() {
+                timer.abort();
+            }
+            for (device, spell) in self.idle_spells.clone() {
+                self.start_idle(device, spell);
+            }
+        }
+        if replan {
+            self.replan();
+        }
+    }
+
+    /// A model whose cards sleep has no plan, and gets one when it is next used.
+    fn replan(&mut self) {
+        for model in Vec::from_iter(self.models.keys().copied()) {
+            if self.schedule.has_plan(model) {
+                self.notify(Notice::Reconsider(model));
+            }
+        }
+    }
+
     fn found(&mut self, roster: Roster) {
         let roster = Arc::new(roster);
+        let mut earlier = self.devices.roster.iter().flat_map(|it| &it.gpus);
+        let reserves_differ = earlier.any(|old| {
+            let mut gpus = roster.gpus.iter();
+            gpus.any(|new| new.id == old.id && new.reserve != old.reserve)
+        });
         for dropped in self.devices.enrol(Arc::clone(&roster)) {
             self.notify(Notice::Starting(dropped));
             self.reconsider(|placement| placement.plan.cramped);
+        }
+        if reserves_differ {
+            self.replan();
         }
         for member in &roster.gpus {
             if let Standing::Unusable { reason, .. } = &member.standing {

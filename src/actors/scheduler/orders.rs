@@ -113,6 +113,7 @@ impl State {
     }
 
     pub(super) fn start_idle(&mut self, device: DeviceId, spell: u64) {
+        self.idle_spells.insert(device, spell);
         let Some(wait) = self.wiring.config.devices.idle_after else {
             return;
         };

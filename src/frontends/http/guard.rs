@@ -27,6 +27,8 @@ pub enum SetupError {
          ASCII, such as `openssl rand -hex 32` prints."
     )]
     BadKey(&'static str),
+    #[error("{0}")]
+    Unbound(String),
     #[error(transparent)]
     KeyFile(#[from] ConfigError),
 }

@@ -11,6 +11,7 @@ mod notes;
 mod ollama;
 mod openai;
 mod page;
+mod port;
 mod reply;
 mod routes;
 mod server;
@@ -18,13 +19,13 @@ mod server;
 use std::sync::Arc;
 
 use serde_json::{Map, json};
+use tokio::sync::watch;
 
-use crate::actors::{Client, Engine, FrontEnd, Reach};
+use crate::actors::{Client, Engine, Reach};
 use crate::api::{Error, Event, Request, Status};
-use crate::config::Http;
-use crate::host::systemd;
-use guard::{Guard, SetupError};
 use notes::NoteLog;
+pub use port::Control;
+use port::Rules;
 
 const NAME: &str = "http";
 
@@ -33,27 +34,22 @@ const NAME: &str = "http";
 struct Service {
     engine: Engine,
     notes: Arc<NoteLog>,
-    keep_awake: bool,
-}
-
-/// Nothing, unless systemd has passed a port or the config has an address to listen on.
-pub fn front_end(config: &Http) -> Result<Option<FrontEnd>, SetupError> {
-    let passed = systemd::tcp_socket().and_then(|socket| socket.local_addr().ok());
-    let Some(address) = passed.or(config.listen) else {
-        return Ok(None);
-    };
-    let (guard, keep_awake) = (Arc::new(Guard::new(config, address)?), config.keep_awake);
-    Ok(Some(FrontEnd::new(NAME, move |engine| {
-        let service = Service {
-            engine,
-            notes: Arc::default(),
-            keep_awake,
-        };
-        server::serve(address, Arc::clone(&guard), service)
-    })))
+    rules: watch::Receiver<Arc<Rules>>,
 }
 
 impl Service {
+    fn new(engine: Engine, rules: watch::Receiver<Arc<Rules>>) -> Self {
+        Self {
+            engine,
+            notes: Arc::default(),
+            rules,
+        }
+    }
+
+    fn rules(&self) -> Arc<Rules> {
+        Arc::clone(&self.rules.borrow())
+    }
+
     fn client(&self) -> Client {
         Client::new(self.engine.clone(), Reach::Own)
     }

@@ -18,11 +18,10 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::guard::Guard;
+use super::port::Port;
 use super::{NAME, Service, routes};
 use crate::actors::Engine;
 use crate::config::Http;
-use crate::host::systemd;
 
 const MAX_CONNECTIONS: usize = 512;
 /// Addresses that are not allowed have places of their own, so they cannot crowd out the others.
@@ -35,21 +34,25 @@ const RETRY: Duration = Duration::from_secs(1);
 /// A client that lost its power or its network never says that it has left.
 const SILENCE: Duration = Duration::from_secs(60);
 
-pub(super) async fn serve(address: SocketAddr, guard: Arc<Guard>, service: Service) {
+pub(super) async fn serve(port: Arc<Port>, service: Service) {
     let engine = service.engine.clone();
     let listener = tokio::select! {
-        listener = listen(address, &engine) => listener,
+        listener = listen(&port, &engine) => listener,
+        () = port.closing() => return,
         () = engine.stopping() => return,
     };
-    let router = routes::router(service);
+    let router = routes::router(service.clone());
     let [places, strangers_places, refusals] =
         [MAX_CONNECTIONS, MAX_STRANGERS, MAX_STRANGERS].map(|n| Arc::new(Semaphore::new(n)));
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            Some(_) = connections.join_next() => continue,
+            // Whoever has already connected to a port that is closing is still served.
+            biased;
             () = engine.stopping() => break,
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept() => accepted,
+            () = port.closing() => break,
         };
         let (stream, peer) = match accepted {
             Ok((stream, peer)) => (stream, peer.ip().to_canonical()),
@@ -60,14 +63,14 @@ pub(super) async fn serve(address: SocketAddr, guard: Arc<Guard>, service: Servi
                 continue;
             }
         };
-        let places = match guard.allows(peer) {
+        let places = match service.rules().guard.allows(peer) {
             true => &places,
             false => &strangers_places,
         };
         if let Ok(place) = Arc::clone(places).try_acquire_owned() {
-            let (guard, router, engine) = (Arc::clone(&guard), router.clone(), engine.clone());
+            let (port, router, engine) = (Arc::clone(&port), router.clone(), engine.clone());
             connections.spawn(async move {
-                converse(stream, peer, guard, router, engine).await;
+                converse(stream, peer, port, router, engine).await;
                 drop(place);
             });
         } else if let Ok(place) = Arc::clone(&refusals).try_acquire_owned() {
@@ -78,29 +81,30 @@ pub(super) async fn serve(address: SocketAddr, guard: Arc<Guard>, service: Servi
         }
     }
     drop(listener);
+    port.let_go();
     while connections.join_next().await.is_some() {}
 }
 
-async fn listen(address: SocketAddr, engine: &Engine) -> TcpListener {
+async fn listen(port: &Port, engine: &Engine) -> Arc<TcpListener> {
+    let address = port.address;
     loop {
-        let bound = match systemd::tcp_socket() {
-            Some(passed) => passed.try_clone().and_then(TcpListener::from_std),
-            None => TcpListener::bind(address).await,
-        };
-        match bound {
+        match port.listen() {
             Ok(listener) => {
                 engine.report(NAME, None);
                 let address = listener.local_addr().unwrap_or(address);
                 log::info!("Serving HTTP on http://{address}.");
                 return listener;
             }
-            Err(error) => engine.report(NAME, Some(why_not_listening(address, &error))),
+            Err(error) => {
+                let why = why_not_listening(address, &error);
+                engine.report(NAME, Some(format!("{why} Pilotlight keeps trying.")));
+            }
         }
         sleep(RETRY).await;
     }
 }
 
-fn why_not_listening(address: SocketAddr, error: &io::Error) -> String {
+pub(super) fn why_not_listening(address: SocketAddr, error: &io::Error) -> String {
     let why = match error.kind() {
         io::ErrorKind::AddrInUse if address.port() == Http::PORT => {
             "the port is in use, most likely by Ollama. Stop that (`sudo systemctl disable --now ollama`)".into()
@@ -111,16 +115,14 @@ fn why_not_listening(address: SocketAddr, error: &io::Error) -> String {
         }
         _ => format!("{error}. Mend that"),
     };
-    format!(
-        "HTTP is not served on {address}: {why}, or change http.listen. Pilotlight keeps trying."
-    )
+    format!("HTTP is not served on {address}: {why}, or change http.listen.")
 }
 
 /// When the client leaves, hyper drops the handler or the stream, and that cancels the request.
 async fn converse(
     mut stream: TcpStream,
     peer: IpAddr,
-    guard: Arc<Guard>,
+    port: Arc<Port>,
     router: Router,
     engine: Engine,
 ) {
@@ -131,9 +133,10 @@ async fn converse(
     let _ = sockopt::set_tcp_keepintvl(&stream, SILENCE / 6);
     let _ = sockopt::set_tcp_user_timeout(&stream, SILENCE.as_millis() as u32);
 
+    let rules = port.rules.subscribe();
     let answer = service_fn(move |request| {
-        let (guard, router) = (Arc::clone(&guard), router.clone());
-        async move { Ok::<_, Infallible>(routes::answer(&guard, router, peer, request).await) }
+        let (rules, router) = (Arc::clone(&rules.borrow()), router.clone());
+        async move { Ok::<_, Infallible>(routes::answer(&rules.guard, router, peer, request).await) }
     });
     {
         let connection = http1::Builder::new()
@@ -142,13 +145,22 @@ async fn converse(
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(&mut stream), answer);
         let mut connection = pin!(connection);
+        // A request that is on its way gets a moment to arrive.
+        let closed = async {
+            port.closing().await;
+            sleep(LINGER).await;
+        };
         tokio::select! {
-            _ = connection.as_mut() => {}
-            () = engine.stopping() => {
-                connection.as_mut().graceful_shutdown();
-                return drop(connection.await);
-            }
+                   _ = connection.as_mut() => {}
+                   () = closed => {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
         }
+                   () = engine.stopping() => {
+                       connection.as_mut().graceful_shutdown();
+                       return drop(connection.await);
+                   }
+               }
     }
     let _ = timeout(LINGER, close(stream)).await;
 }

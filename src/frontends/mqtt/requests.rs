@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::bulletin::Inbox;
-use super::link::{Delivery, Message, Publisher, Receipt};
+use super::link::{Delivery, Message, Publisher, Receipt, Terms};
 use super::reply::{Fate, Relay};
 use super::spool::{Entry, Found, Number, Spool};
 use super::topics::Topics;
@@ -93,6 +93,26 @@ impl Requests {
             hasher: RandomState::new(),
             heartbeat,
         }
+    }
+
+    /// Goes on under a new config. The link moves once it has acknowledged what has arrived, or
+    /// the broker would send that again.
+    pub fn move_to(
+        &mut self,
+        terms: Terms,
+        bulletin: Inbox,
+        node: Arc<Topics>,
+        pool: Option<Arc<Topics>>,
+    ) {
+        (self.bulletin, self.node.topics) = (bulletin, node);
+        let client = self.pool.take().map(|desk| desk.client);
+        self.pool = pool.map(|topics| Desk {
+            topics,
+            client: client.unwrap_or_else(|| Client::new(self.engine.clone(), Reach::Own)),
+            retained: None,
+        });
+        let publisher = self.publisher.clone();
+        self.spool.then(move || publisher.move_to(terms));
     }
 
     /// Starts what an earlier daemon left unanswered.

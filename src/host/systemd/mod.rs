@@ -31,7 +31,6 @@ pub fn ready() {
     tell(&[NotifyState::Ready]);
 }
 
-#[allow(dead_code)]
 pub fn reloading() {
     let now = NotifyState::monotonic_usec_now().ok();
     tell(&Vec::from_iter(

@@ -63,6 +63,8 @@ pub enum Notice {
     Planned(ModelId, Result<Plan, Error>),
     /// There may be a better plan for it by now.
     Reconsider(ModelId),
+    /// This many requests may run at once from now on.
+    Limit(usize),
 
     Close(ModelId),
     Submit(Ticket, Job),

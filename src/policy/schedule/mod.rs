@@ -165,6 +165,7 @@ impl Schedule {
             Notice::Reconsider(model) => {
                 self.models.entry(model).and_modify(Placed::reconsider);
             }
+            Notice::Limit(running) => self.max_running = running,
             Notice::Close(model) => {
                 self.models
                     .entry(model)

@@ -12,6 +12,7 @@ mod loading;
 mod machines;
 mod pages;
 mod placement;
+mod reload;
 pub mod rig;
 mod scores;
 mod self_test;

@@ -9,5 +9,6 @@ mod limits;
 mod old_broker;
 mod pool;
 mod proxy;
+mod reload;
 mod spool;
 mod traffic;

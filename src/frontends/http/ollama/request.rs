@@ -82,7 +82,9 @@ async fn answer(
     };
     let unloads = keep_alive.is_some_and(|time| time.is_zero());
     match keep_alive {
-        Some(time) if service.keep_awake || unloads => engine.keep_awake(model, time).await?,
+        Some(time) if service.rules().keep_awake || unloads => {
+            engine.keep_awake(model, time).await?
+        }
         Some(_) => draft.notes.push(
             "The field \"keep_alive\" had no effect, since http.keep_awake is false in the config."
                 .into(),

@@ -35,8 +35,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(4);
 const STEADY: Duration = Duration::from_secs(15);
 /// Connections in a row that were accepted and soon closed. Not every broker says why it closes one.
 const SUSPICIOUS: u32 = 3;
-const PUBLISHING: &str = "MQTT publishing";
-const NAMESAKE: &str = "MQTT node name";
+pub(super) const PUBLISHING: &str = "MQTT publishing";
+pub(super) const NAMESAKE: &str = "MQTT node name";
 
 pub struct Terms {
     /// What its troubles are reported under.
@@ -63,6 +63,8 @@ pub struct Link {
     connections: u64,
     short_lives: u32,
     leaving: bool,
+    /// It leaves only to come back on these terms.
+    next_terms: Option<Box<Terms>>,
     /// The topic of the last message that the broker refused, until it takes one like it.
     refused: Option<String>,
 }
@@ -85,6 +87,7 @@ impl Link {
             connections: 0,
             short_lives: 0,
             leaving: false,
+            next_terms: None,
             refused: None,
         };
         let publisher = Publisher {
@@ -96,6 +99,21 @@ impl Link {
 
     /// Connects again and again, until [`Publisher::leave`].
     pub async fn run(mut self) {
+        loop {
+            self.stay_connected().await;
+            let Some(terms) = self.next_terms.take() else {
+                return;
+            };
+            self.terms = Terms {
+                last_online: self.terms.last_online,
+                ..*terms
+            };
+            (self.leaving, self.short_lives) = (false, 0);
+            self.outbox.rewind();
+        }
+    }
+
+    async fn stay_connected(&mut self) {
         let (mut backoff, mut pause) = (Backoff::default(), Duration::ZERO);
         while let Some(opened) = self.connect_after(pause).await {
             let since = Instant::now();
@@ -103,10 +121,10 @@ impl Link {
                 Ok(mut connection) => {
                     let outcome = self.serve(&mut connection).await;
                     self.online.send_replace(false);
+                    self.terms.last_online = Some(SystemTime::now());
                     let (Err(failure), false) = (outcome, self.leaving) else {
                         return;
                     };
-                    self.terms.last_online = Some(SystemTime::now());
                     if matches!(failure, Failure::TooLarge) {
                         self.outbox.give_up_largest();
                     }
@@ -143,13 +161,17 @@ impl Link {
         });
         loop {
             tokio::select! {
-                opened = &mut opening => return Some(opened),
-                order = self.orders.recv() => match order? {
-                    Order::Publish(parcel) => self.outbox.push(parcel),
-                    Order::Acknowledge(_) => {}
-                    Order::Leave => return None,
-                },
+                           opened = &mut opening => return Some(opened),
+                           order = self.orders.recv() => match order? {
+                               Order::Publish(parcel) => self.outbox.push(parcel),
+                               Order::Acknowledge(_) => {}
+                               Order::Move(terms) => {
+            self.next_terms = Some(terms);
+            return None;
             }
+                               Order::Leave => return None,
+                           },
+                       }
         }
     }
 
@@ -192,6 +214,12 @@ impl Link {
             }
             // The broker sends that message again.
             Order::Acknowledge(_) => {}
+            Order::Move(terms) => {
+                if terms.broker.to_string() != self.terms.broker.to_string() {
+                    self.announce(OFFLINE);
+                }
+                (self.next_terms, self.leaving) = (Some(terms), true);
+            }
             Order::Leave => {
                 // A broker does not send the will of a client that leaves in good order.
                 self.announce(OFFLINE);
@@ -304,6 +332,14 @@ impl Link {
         } else if !self.terms.lasting {
             self.short_lives = 0;
         }
+    }
+}
+
+/// What is wrong with the login or the certificates, if anything.
+pub async fn check_access(config: &Mqtt) -> Result<(), String> {
+    match access::Access::read(config).await {
+        Err(Failure::Setting(why) | Failure::Other(why)) => Err(why),
+        _ => Ok(()),
     }
 }
 

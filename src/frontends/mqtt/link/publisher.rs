@@ -2,7 +2,7 @@
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Message, Receipt};
+use super::{Message, Receipt, Terms};
 
 #[derive(Clone)]
 pub struct Publisher {
@@ -14,6 +14,7 @@ pub struct Publisher {
 pub(super) enum Order {
     Publish(Parcel),
     Acknowledge(Receipt),
+    Move(Box<Terms>),
     Leave,
 }
 
@@ -72,6 +73,11 @@ impl Publisher {
 
     pub fn acknowledge(&self, receipt: Receipt) {
         self.order(Order::Acknowledge(receipt));
+    }
+
+    /// Connects again, on other terms. What is published meanwhile waits for that connection.
+    pub fn move_to(&self, terms: Terms) {
+        self.order(Order::Move(Box::new(terms)));
     }
 
     /// Ends the link, after what is on its way if there is a connection.

@@ -18,7 +18,7 @@ use crate::actors::Engine;
 pub use entry::{Entry, Found};
 use folder::Folder;
 
-const NAME: &str = "MQTT spool";
+pub(super) const NAME: &str = "MQTT spool";
 /// With the dot, since `..` is a valid node name.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// Jobs that share one sync of the folder.

@@ -83,8 +83,10 @@ def disturb(daemon: Daemon, card: str, trigger: Path, tokens: int) -> None:
 
 
 def show_recovery(binary: Path, model: Path | str, card: str, small: bool) -> None:
-    options = argparse.Namespace(binary=binary, threads=None, set=[f"devices.use={card}"])
     with tempfile.TemporaryDirectory(prefix="pilotlight-fault-") as name:
+        # The shim takes the trigger away from inside the worker.
+        settings = [f"devices.use={card}", f"worker.writable={name}"]
+        options = argparse.Namespace(binary=binary, threads=None, set=settings)
         folder = Path(name)
         trigger = folder / "trigger"
         build_shim(folder, trigger)

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::mpsc;
 
 use super::Engine;
-use super::request::Task;
+use super::request::{LogEntry, Task};
 use crate::api::{Code, Error, Event, Manage, Request, RequestId};
 
 /// Events that may wait for a client. Past this, the text of deltas is joined up instead.
@@ -54,7 +54,12 @@ impl Client {
     pub fn submit(&mut self, id: Option<&RequestId>, request: Result<Request, Error>) -> Events {
         let (events, receiver) = mpsc::channel(EVENTS_BUFFERED);
         // The channel is new, so it has room, and its receiver is still here.
-        let answer = |event| drop(events.try_send(event));
+        let answer = |event| {
+            if let Event::Error(error) = &event {
+                LogEntry::new(id, None).failed(error);
+            }
+            drop(events.try_send(event));
+        };
         match request {
             Err(error) => answer(self.refusal(error)),
             Ok(Request::Cancel) => match id.and_then(|id| self.cancel(id)) {

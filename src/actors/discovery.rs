@@ -53,7 +53,7 @@ async fn search(
 ) -> Result<Result<Vec<Card>, cuda::Error>, Cause> {
     let (end, ended) = oneshot::channel();
     let on_end = move |cause| drop(end.send(cause));
-    let (_process, socket) = Process::start(&config.worker.wrapper.0, alive, on_end)
+    let (_process, socket) = Process::start(None, &config.worker.wrapper.0, alive, on_end)
         .map_err(|error| Cause::NotStarted(error.to_string()))?;
     let patience = Duration::from_secs(Task::StartDriver.patience(config.worker.patience).into());
     match tokio::time::timeout(patience, ask(socket)).await {

@@ -55,6 +55,7 @@ struct Admitted {
 /// A request's place among those admitted, which it gives up when dropped.
 pub(super) struct Admission {
     engine: Engine,
+    pub id: Option<RequestId>,
     pub number: u64,
     pub cancel: Arc<Notify>,
 }
@@ -303,6 +304,7 @@ impl Engine {
         );
         Ok(Admission {
             engine: self.clone(),
+            id: id.cloned(),
             number,
             cancel,
         })

@@ -33,7 +33,8 @@ impl FrontEnd {
 #[derive(Clone)]
 pub struct FrontEndActor;
 
-pub struct Panicked(tokio::task::JoinError);
+/// Without the message, which may quote a prompt. The panic hook has logged what it may.
+pub struct Panicked;
 
 impl Actor for FrontEndActor {
     type Msg = Panicked;
@@ -50,8 +51,8 @@ impl Actor for FrontEndActor {
         watcher.spawn(async move {
             let _awaited = engine.delay_stop();
             let mut serving = JoinSet::from_iter([(front_end.serve)(engine)]);
-            if let Some(Err(panic)) = serving.join_next().await {
-                let _ = myself.cast(Panicked(panic));
+            if let Some(Err(_)) = serving.join_next().await {
+                let _ = myself.cast(Panicked);
             }
         });
         Ok(watcher)
@@ -60,9 +61,9 @@ impl Actor for FrontEndActor {
     async fn handle(
         &self,
         _: ActorRef<Panicked>,
-        Panicked(panic): Panicked,
+        _: Panicked,
         _: &mut JoinSet<()>,
     ) -> Result<(), ActorProcessingErr> {
-        Err(panic.into())
+        Err("it panicked".into())
     }
 }

@@ -18,6 +18,13 @@ const MAX_ADDRESS_BYTES: usize = 8192;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RequestId(Value);
 
+impl RequestId {
+    /// Without JSON's quotes and escapes.
+    pub fn text(&self) -> String {
+        (self.0.as_str()).map_or_else(|| self.0.to_string(), str::to_owned)
+    }
+}
+
 /// A line or message as a front end needs it: how to reply, even if the request is wrong.
 #[derive(Debug)]
 pub struct Envelope {

@@ -36,6 +36,13 @@ impl Code {
     ];
 }
 
+impl std::fmt::Display for Code {
+    /// As the protocol spells it.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// An error as a client sees it. The message says what happened, why, and what to do, in whole
 /// sentences: a voice assistant may read it aloud.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

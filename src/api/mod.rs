@@ -35,4 +35,4 @@ pub use status::{
     AttentionState, CardMemory, DeviceState, DeviceStatus, Happening, HostMemory, Incident,
     ModelStatus, StageStatus, State, Status, Upload, driver_code,
 };
-pub use wording::{Bytes, Count, did_you_mean, excerpt, seconds_with_units, word_for};
+pub use wording::{Bytes, Count, UNPREVENTED, did_you_mean, excerpt, seconds_with_units, word_for};

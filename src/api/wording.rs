@@ -54,6 +54,9 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// In each note that quotes an answer to say how it breaks its schema. The log knows them by this.
+pub const UNPREVENTED: &str = "which could not be prevented while it was written";
+
 /// Of `10 min` or `1h30m`.
 pub fn seconds_with_units(text: &str) -> Option<f64> {
     let (number, rest) = text.split_at(text.find(char::is_alphabetic)?);

@@ -103,6 +103,7 @@ impl Reloader {
             .await?;
 
         log::set_max_level(config.log.level.into());
+        crate::host::log::show_prompts(config.log.prompts);
         self.http.apply(port);
         if difference.needs(Effect::Broker) {
             self.mqtt.apply(config);

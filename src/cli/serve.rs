@@ -73,6 +73,7 @@ fn run_daemon(args: Args) -> Outcome {
     unsafe { host::systemd::take_sockets() }?;
     let config = args.config()?;
     host::log::start(config.log.level.into());
+    host::log::show_prompts(config.log.prompts);
     // The usual soft limit of 1,024 files is fewer than the connections that are allowed.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(

@@ -1,6 +1,10 @@
 //! The flags that stand for keys of the config file.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
+
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
 
 use crate::config::{Config, ConfigError, Override};
 
@@ -15,8 +19,32 @@ pub struct Settings {
     #[arg(long, value_name = "DIR")]
     state_dir: Option<String>,
     /// Set any key of the config file
-    #[arg(long, value_name = "KEY=VALUE")]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = Unquoted)]
     set: Vec<Override>,
+}
+
+/// Clap's own error would quote the argument, which may hold a password.
+#[derive(Clone)]
+struct Unquoted;
+
+impl TypedValueParser for Unquoted {
+    type Value = Override;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<Override, clap::Error> {
+        let parsed = text
+            .to_str()
+            .ok_or("write it in UTF-8")
+            .and_then(str::parse);
+        parsed.map_err(|advice| {
+            let message = format!("What follows --set is wrong: {advice}.\n");
+            clap::Error::raw(ErrorKind::ValueValidation, message).with_cmd(command)
+        })
+    }
 }
 
 impl Settings {

@@ -142,7 +142,9 @@ fn differing_keys(old: &Config, new: &Config) -> Vec<(&'static str, Effect)> {
     table! { cache, "cache.", Cache { memory: Engine, } }
     table! { sessions, "sessions.", Sessions { memory: Now, } }
     table! { limits, "limits.", Limits { running: Plans, queued: Now, stop_grace: Now, } }
-    table! { worker, "worker.", Worker { wrapper: Workers, patience: Workers, } }
-    table! { log, "log.", Log { level: Now, } }
+    table! { worker, "worker.", Worker {
+        wrapper: Workers, patience: Workers, confine: Workers, writable: Workers,
+    } }
+    table! { log, "log.", Log { level: Now, prompts: Now, } }
     keys
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use toml::{Table, Value};
 
-use super::{Config, paths};
+use super::{Config, credential, paths};
 use crate::api::{did_you_mean, excerpt};
 
 const COMMAND_LINE: &str = "on the command line";
@@ -64,6 +64,12 @@ impl FromStr for Override {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (key, value) = text
             .split_once('=')
+            // Else the = is within the value, and an error about the key would quote the rest.
+            .filter(|(key, _)| {
+                key.trim()
+                    .chars()
+                    .all(|c| c.is_alphanumeric() || "._-".contains(c))
+            })
             .ok_or("write it as KEY=VALUE, such as cpu.threads=4")?;
         Ok(Self::new(key.trim(), value.trim()))
     }
@@ -96,7 +102,7 @@ impl Config {
             draft.set(key, Value::String(value.clone()), &origin)?;
         }
         draft.config.file = paths::ConfigFile(file);
-        Ok(draft.config)
+        Ok(draft.config.with_credentials())
     }
 }
 
@@ -232,7 +238,9 @@ fn anchor_path(key: &str, value: Value, folder: &Path) -> Value {
     let Some(text) = value.as_str() else {
         return value;
     };
-    let path = folder.join(paths::expand_home(Path::new(text)));
+    let names_a_file = key == "template" || key.ends_with("_file");
+    let path = (credential(text).filter(|_| names_a_file))
+        .unwrap_or_else(|| folder.join(paths::expand_home(Path::new(text))));
     let is_path = match key {
         "template" | "state_dir" | "socket.path" | "http.api_key_file" => true,
         "mqtt.password_file" | "mqtt.ca_file" | "mqtt.cert_file" | "mqtt.key_file" => true,

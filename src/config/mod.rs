@@ -1,6 +1,7 @@
 //! Settings and their validation. `config/pilotlight.toml` describes each key.
 
 mod changes;
+mod credentials;
 mod devices;
 mod discovery;
 mod http;
@@ -17,6 +18,7 @@ use pilotlight_kernels::cpu::KernelSet;
 use serde::{Deserialize, Serialize};
 
 pub use changes::{Difference, Effect, Reading};
+pub use credentials::credential;
 pub use devices::{CardName, Choice, Devices, PciAddress};
 pub use discovery::DiscoveryPrefix;
 pub use http::{HostName, Http, Network, WebOrigin};
@@ -120,6 +122,12 @@ pub struct Worker {
     /// The seconds that a worker may go without progress.
     #[serde(deserialize_with = "values::patience")]
     pub patience: u32,
+    /// Whether workers give up the network and the right to write files.
+    #[serde(deserialize_with = "values::switch")]
+    pub confine: bool,
+    /// Where a confined worker may write all the same.
+    #[serde(deserialize_with = "values::absolute_paths")]
+    pub writable: Vec<PathBuf>,
 }
 
 impl Default for Worker {
@@ -128,6 +136,8 @@ impl Default for Worker {
             wrapper: Words::default(),
             // Progress is counted in pieces of work that take milliseconds.
             patience: 5,
+            confine: true,
+            writable: Vec::new(),
         }
     }
 }
@@ -136,6 +146,8 @@ impl Default for Worker {
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     pub level: LogLevel,
+    #[serde(deserialize_with = "values::switch")]
+    pub prompts: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

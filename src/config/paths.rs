@@ -73,7 +73,7 @@ fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
     from_env(variable).or_else(|| Some(from_env("HOME")?.join(under_home)))
 }
 
-fn from_env(variable: &str) -> Option<PathBuf> {
+pub(super) fn from_env(variable: &str) -> Option<PathBuf> {
     env::var_os(variable)
         .filter(|value| !value.is_empty())
         .map(PathBuf::from)

@@ -1,5 +1,6 @@
 //! Settings with a syntax of their own. Each error goes on from "The setting X is wrong:".
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use pilotlight_kernels::cpu::KernelSet;
@@ -7,6 +8,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Limits;
+use super::paths::expand_home;
 use crate::api::seconds_with_units;
 
 const MAX_THREADS: usize = 1024;
@@ -160,6 +162,15 @@ pub(super) fn grace<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Durati
     let seconds = text.parse().ok().or_else(|| seconds_with_units(&text));
     let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
     (seconds.map(Duration::from_secs_f64)).ok_or_else(|| D::Error::custom(ADVICE))
+}
+
+pub(super) fn absolute_paths<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<PathBuf>, D::Error> {
+    let paths = Vec::<PathBuf>::deserialize(deserializer).ok();
+    let paths = paths.map(|paths| Vec::from_iter(paths.iter().map(|it| expand_home(it))));
+    (paths.filter(|paths| paths.iter().all(|path| path.is_absolute())))
+        .ok_or_else(|| D::Error::custom("write a list of paths that start with / or ~/"))
 }
 
 /// Any value as text in lower case, with or without its quotes.

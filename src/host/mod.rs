@@ -5,6 +5,7 @@
 
 mod accounts;
 mod cgroup;
+mod confine;
 mod cores;
 mod cpu_name;
 mod group;
@@ -20,6 +21,7 @@ mod root;
 pub mod systemd;
 
 pub use accounts::{Membership, own_user};
+pub use confine::{Needs, confine};
 pub use cores::Cores;
 pub use cpu_name::cpu_name;
 pub use group::group_name;

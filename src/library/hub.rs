@@ -14,6 +14,7 @@ use super::error::{PullError, StoreError};
 use super::name::Repo;
 use super::progress::{Progress, Report};
 use crate::api::excerpt;
+use crate::config;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_SECONDS: u64 = 30;
@@ -64,7 +65,7 @@ impl Hub {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         let origin = (endpoint.parse().ok().filter(is_web_address))
             .ok_or(wrong("HF_ENDPOINT", "an http:// or https:// address"))?;
-        let authorization = variable("HF_TOKEN")
+        let authorization = token()?
             .map(|token| HeaderValue::from_str(&format!("Bearer {token}")))
             .transpose()
             .map_err(|_| wrong("HF_TOKEN", "a token on one line"))?;
@@ -293,6 +294,17 @@ fn agent(stall: Duration) -> Agent {
         .timeout_per_write(Some(stall))
         .build()
         .new_agent()
+}
+
+fn token() -> Result<Option<String>, PullError> {
+    let (None, Some(file)) = (variable("HF_TOKEN"), config::credential("hf-token")) else {
+        return Ok(variable("HF_TOKEN"));
+    };
+    let text = config::read_text(&file).map_err(|_| PullError::Environment {
+        variable: "The credential hf-token",
+        wanted: "a token on one line",
+    })?;
+    Ok(Some(text.trim().to_owned()).filter(|token| !token.is_empty()))
 }
 
 fn variable(name: &str) -> Option<String> {

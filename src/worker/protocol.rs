@@ -13,6 +13,7 @@ use pilotlight_kernels::{Batch, Fault, StageSpec};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
+use crate::host::Needs;
 use crate::policy::StageId;
 
 /// The hidden command that makes the binary a worker.
@@ -25,7 +26,8 @@ pub enum Order {
     /// Comes first and last, to a worker that only looks for GPUs.
     Discover,
     /// Comes first, with a file whose first 8 bytes count the worker's progress.
-    Start(Setup),
+    /// Without needs, the worker is not confined.
+    Start(Setup, Option<Needs>),
     /// Comes with the stage's exchange file, the model's pages, and then its weight files.
     Load(StageId, StageSpec),
     Unload(StageId),
@@ -94,6 +96,8 @@ pub enum Readiness {
 
 #[derive(Serialize, Deserialize)]
 pub enum News {
+    /// What the system did not let the worker give up.
+    Unconfined(String),
     /// The driver has started, which is the one thing that may take long and show nothing.
     DriverStarted,
     /// The self-test for a load has made the worker change to plainer kernels.

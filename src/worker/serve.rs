@@ -15,8 +15,9 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::Signal;
 
 use super::device::Device;
-use super::protocol::{Answer, Exchange, Failure, MAX_FILES, Order, frame};
+use super::protocol::{Answer, Exchange, Failure, MAX_FILES, News, Order, frame};
 use super::self_test::Setback;
+use crate::host;
 use crate::policy::StageId;
 
 /// Serves the daemon on standard input until it hangs up.
@@ -30,13 +31,18 @@ pub fn run() -> io::Result<()> {
 }
 
 fn serve(mut daemon: &UnixStream) -> io::Result<()> {
-    let (setup, files) = match receive(daemon)? {
-        Some((Order::Start(setup), files)) => (setup, files),
+    let (setup, needs, files) = match receive(daemon)? {
+        Some((Order::Start(setup, needs), files)) => (setup, needs, files),
+        // Not confined: it reads nothing from outside, and at its first start a driver may run the
+        // setuid nvidia-modprobe to make its device files.
         Some((Order::Discover, _)) => {
             return daemon.write_all(&frame(&Answer::Cards(cuda::discover())));
         }
         _ => return Ok(()),
     };
+    for gap in needs.iter().flat_map(host::confine) {
+        daemon.write_all(&frame(&Answer::News(News::Unconfined(gap))))?;
+    }
     let counter = files
         .first()
         .ok_or_else(|| io::Error::other("no progress counter came"))?;
@@ -54,7 +60,7 @@ fn serve(mut daemon: &UnixStream) -> io::Result<()> {
     let mut stages = HashMap::<StageId, Loaded>::new();
     while let Some((order, files)) = receive(daemon)? {
         let answer = match order {
-            Order::Discover | Order::Start(_) => {
+            Order::Discover | Order::Start(..) => {
                 return Err(io::Error::other("told to start twice"));
             }
             Order::Load(id, spec) => match device.backend_for(&spec) {

@@ -22,6 +22,15 @@ fn a_gated_repo_is_explained_and_opens_to_a_token() {
 }
 
 #[test]
+fn the_token_may_be_a_credential() {
+    let (hub, folder) = (hub(), tempfile::tempdir().unwrap());
+    hub.state().gate = Some("hf_secret");
+    std::fs::write(folder.path().join("hf-token"), "hf_secret\n").unwrap();
+    let home = Home::new(&hub).with("CREDENTIALS_DIRECTORY", folder.path().to_str().unwrap());
+    home.pull(REPO).succeeds();
+}
+
+#[test]
 fn a_missing_or_private_repo_is_explained() {
     let refused = Home::new(&hub()).pull("Acme/Other").fails();
     refused

@@ -2,6 +2,7 @@
 
 mod link;
 mod process;
+mod stderr;
 mod worker;
 
 use std::collections::{HashMap, VecDeque};
@@ -16,6 +17,7 @@ use tokio::sync::oneshot;
 
 use super::blocking::off_task;
 use super::{engine_supervisor, scheduler, shared_file};
+use crate::api::DeviceId;
 use crate::config;
 use crate::policy::{Cause, Loss, Notice, StageId, Task};
 use crate::state::{Generation, ModelId};
@@ -29,6 +31,7 @@ const VALUE_BYTES: usize = size_of::<f32>();
 pub struct DeviceActor;
 
 pub struct Arguments {
+    pub id: DeviceId,
     pub generation: Generation,
     pub settings: config::Worker,
     pub setup: Setup,
@@ -78,6 +81,7 @@ impl Actor for DeviceActor {
         arguments: Arguments,
     ) -> Result<State, ActorProcessingErr> {
         let Arguments {
+            id,
             generation,
             settings,
             setup,
@@ -87,7 +91,7 @@ impl Actor for DeviceActor {
         } = arguments;
         let is_gpu = matches!(setup, Setup::Cuda { .. });
         // An error from here would be a spawn error. As a message it is a fault like any other.
-        let worker = Worker::start(&settings, setup, alive, &myself)
+        let worker = Worker::start(id, &settings, setup, alive, &myself)
             .map_err(|error| myself.cast(Message::Ended(Cause::NotStarted(error.to_string()))))
             .ok();
         Ok(State {
@@ -223,7 +227,7 @@ impl State {
             }
             Answer::Pong(None)
             | Answer::Granted(_)
-            | Answer::News(News::Compiling(_) | News::DriverStarted)
+            | Answer::News(News::Compiling(_) | News::Unconfined(_) | News::DriverStarted)
             | Answer::Cards(_) => {
                 return Ok(());
             }

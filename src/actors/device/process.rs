@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal};
 use tokio::process::Command;
 use tokio::sync::oneshot;
 
+use crate::api::DeviceId;
 use crate::host;
 use crate::policy::Cause;
 use crate::worker::protocol;
@@ -27,6 +28,7 @@ impl Process {
     /// The parent-death signal follows the calling *thread*, so this must run on one of the
     /// runtime's own threads, which last as long as the daemon.
     pub fn start(
+        device: Option<DeviceId>,
         wrapper: &[String],
         alive: oneshot::Sender<()>,
         on_end: impl FnOnce(Cause) + Send + 'static,
@@ -50,6 +52,10 @@ impl Process {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .process_group(0);
+        // A command's own daemon has no log, and leaves the worker its standard error.
+        if log::max_level() != log::LevelFilter::Off {
+            command.stderr(Stdio::piped());
+        }
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
         unsafe {
             command.pre_exec(|| {
@@ -65,6 +71,10 @@ impl Process {
         let id = child
             .id()
             .ok_or_else(|| io::Error::other("it has no process id"))?;
+
+        if let Some(words) = child.stderr.take() {
+            tokio::spawn(super::stderr::relay(words, device));
+        }
 
         let (kill_on_drop, dropped) = oneshot::channel();
         tokio::spawn(async move {

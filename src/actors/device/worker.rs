@@ -1,20 +1,22 @@
 //! A worker as its device actor holds it: the process, the orders that it owes an answer to, and
 //! the watch on its progress.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 
 use super::link::Link;
 use super::{Message, Process, exchange_failed};
+use crate::actors::engine::lock;
 use crate::actors::shared_file;
+use crate::api::DeviceId;
 use crate::config;
-use crate::host::Effort;
+use crate::host::{Effort, Needs};
 use crate::policy::{Cause, StageId, Task, Verdict, Watchdog};
 use crate::worker::protocol::{Answer, News, Order, Setup};
 
@@ -32,6 +34,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(
+        id: DeviceId,
         settings: &config::Worker,
         setup: Setup,
         alive: oneshot::Sender<()>,
@@ -40,7 +43,7 @@ impl Worker {
         let progress = shared_file::create("pilotlight-progress", size_of::<u64>() as u64)?;
         let told = actor.clone();
         let on_end = move |cause| drop(told.cast(Message::Ended(cause)));
-        let (process, socket) = Process::start(&settings.wrapper.0, alive, on_end)?;
+        let (process, socket) = Process::start(Some(id), &settings.wrapper.0, alive, on_end)?;
         let mut worker = Self {
             process,
             link: Link::new(socket, actor)?,
@@ -54,8 +57,12 @@ impl Worker {
             Setup::Cpu { .. } => Task::Ordinary,
             Setup::Cuda { .. } => Task::StartDriver,
         };
+        let needs = settings.confine.then(|| Needs {
+            driver: id.is_gpu(),
+            writable: settings.writable.clone(),
+        });
         worker.ask(
-            &Order::Start(setup),
+            &Order::Start(setup, needs),
             vec![Arc::clone(&worker.progress)],
             task,
         );
@@ -91,6 +98,7 @@ impl Worker {
         self.compiling = matches!(answer, Answer::News(News::Compiling(true)));
         match answer {
             Answer::News(News::DriverStarted) => self.watchdog.driver_started(),
+            Answer::News(News::Unconfined(gap)) => log_once(gap),
             Answer::News(_) => {}
             _ => self.watchdog.answered(),
         }
@@ -122,5 +130,13 @@ impl Worker {
             Verdict::Hung(patience) => return Err(Cause::Hung(patience)),
         }
         Ok(())
+    }
+}
+
+/// Every worker on one system has the same gaps.
+fn log_once(gap: &str) {
+    static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&TOLD).insert(gap.to_owned()) {
+        log::info!("On this system, workers cannot wholly give up {gap}.");
     }
 }

@@ -77,6 +77,7 @@ impl State {
         let cpu = self.devices.get(&DeviceId::Cpu);
         let cpu_cap = cpu.and_then(|cpu| cpu.health.cap());
         let arguments = device::Arguments {
+            id,
             generation,
             settings: self.config.worker.clone(),
             setup: match card {
@@ -178,9 +179,9 @@ impl State {
         } else {
             ""
         };
-        log::info!("{id} is ready{again}: {arrival}.");
+        log::info!(device:% = id; "{id} is ready{again}: {arrival}.");
         if let Some(caveat) = caveat {
-            log::warn!("{id} is not at its best: {caveat}.");
+            log::warn!(device:% = id; "{id} is not at its best: {caveat}.");
         }
     }
 
@@ -242,7 +243,7 @@ impl State {
         let found = self.device_whose(|life| life.generation == generation && !life.dismissed);
         if let Some(id) = found {
             self.retire(id);
-            log::info!("{id} is idle, and sleeps until a request needs it.");
+            log::info!(device:% = id; "{id} is idle, and sleeps until a request needs it.");
         }
     }
 
@@ -268,7 +269,7 @@ impl State {
             .history
             .add(now(), id, Happening::Acquitted, Some(reason.into()))
         {
-            log::info!("{id} was not at fault: {reason}.");
+            log::info!(device:% = id; "{id} was not at fault: {reason}.");
         }
     }
 

@@ -4,7 +4,7 @@ use super::{Message, State, now};
 use crate::actors::blocking::off_task;
 use crate::actors::scheduler::{self, Condition};
 use crate::actors::supervisor::when;
-use crate::api::{DeviceId, DeviceState, DeviceStatus, Happening};
+use crate::api::{DeviceId, DeviceState, DeviceStatus, Happening, driver_code};
 use crate::host::NvidiaDriver;
 use crate::policy::{Case, Cause, Doubt, Loss};
 
@@ -54,7 +54,7 @@ impl State {
                 _ => "",
             };
             log::warn!(
-                "{id} {}: {reason}. It starts again {}{later}.",
+                device:% = id, error_code:% = code_in(&reason); "{id} {}: {reason}. It starts again {}{later}.",
                 verb(state),
                 when(wait)
             );
@@ -98,7 +98,7 @@ impl State {
             .history
             .add(now(), id, Happening::Failed, Some(reason.clone()))
         {
-            log::warn!("{id} {}: {reason}.", verb(state));
+            log::warn!(device:% = id, error_code:% = code_in(&reason); "{id} {}: {reason}.", verb(state));
         }
     }
 
@@ -115,7 +115,7 @@ impl State {
                 .history
                 .add(now(), id, Happening::Failed, Some(BLOCKED.into()))
             {
-                log::warn!("{id} is unavailable: {BLOCKED}.");
+                log::warn!(device:% = id; "{id} is unavailable: {BLOCKED}.");
             }
         }
     }
@@ -135,6 +135,11 @@ impl State {
         };
         self.tell(scheduler::Message::Device(status, Condition::Lost(doubt)));
     }
+}
+
+/// For the journal's field, which is left out if empty.
+pub(super) fn code_in(reason: &str) -> String {
+    driver_code(reason).map_or_else(String::new, |code| code.to_string())
 }
 
 fn verb(state: DeviceState) -> &'static str {

@@ -19,7 +19,7 @@ impl State {
             "is being looked for again"
         };
         if self.history.add(now(), device, Happening::Restarted, None) {
-            log::info!("A restart of {device} was asked for.");
+            log::info!(device:% = device; "A restart of {device} was asked for.");
         }
         let message = format!("{device} {news}. `pilotlight status` shows how that goes.");
         Ok(Event::Restarting { device, message })

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
+use super::losses::code_in;
 use super::{Message, State, now};
 use crate::actors::blocking::off_task;
 use crate::actors::{discovery, scheduler};
@@ -156,11 +157,11 @@ impl State {
                     false => changed,
                 };
                 if is_news {
-                    log::warn!("{id} ({name}) is unavailable: {reason}.");
+                    log::warn!(device:% = id, error_code:% = code_in(reason); "{id} ({name}) is unavailable: {reason}.");
                 }
             }
             Standing::Unwanted(reason) if changed => {
-                log::info!("{id} ({name}) is left out: {reason}.");
+                log::info!(device:% = id; "{id} ({name}) is left out: {reason}.");
             }
             Standing::Unwanted(_) => {}
         }

@@ -87,9 +87,9 @@ impl Catalog {
     }
 
     pub fn pull(&self, name: &ModelName, report: impl Fn(PullProgress)) -> Result<(), Error> {
-        log::info!("Pulling {name}, as a client asked.");
+        log::info!(model:% = name; "Pulling {name}, as a client asked.");
         let pulled = self.library.pull(name, &mut |progress| match progress {
-            Progress::Note(note) => log::info!("{note}"),
+            Progress::Note(note) => log::info!(model:% = name; "{note}"),
             Progress::Working {
                 task,
                 file,
@@ -102,7 +102,7 @@ impl Catalog {
             }),
         });
         pulled.map(drop).map_err(|error| {
-            log::warn!("{error}");
+            log::warn!(model:% = name; "{error}");
             let code = match error {
                 PullError::NoRepo { .. } | PullError::NoChoice { .. } | PullError::NoModel(_) => {
                     Code::ModelNotFound

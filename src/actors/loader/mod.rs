@@ -183,7 +183,7 @@ impl State {
             return drop(reply.send(Err(error)));
         };
         if self.pulling.is_none() {
-            log::info!("Pulling the configured model, {wanted}.");
+            log::info!(model:% = wanted; "Pulling the configured model, {wanted}.");
             self.trouble = Some(format!("The model {wanted} is being downloaded."));
             let finder = self.finder.clone();
             self.in_background(move || finder.pull(&wanted), Message::Pulled);
@@ -265,7 +265,7 @@ impl State {
             Err(error) => return self.fail(&source, &error, waiting),
         };
         for note in model.template.notes() {
-            log::info!("{note}");
+            log::info!(model:% = source.name; "{note}");
         }
         let open = scheduler::Message::Open(Arc::clone(&model.weights));
         self.wiring.scheduler.send(open);
@@ -299,7 +299,7 @@ impl State {
         if source.configured {
             self.report(Some(error));
         } else {
-            log::warn!("{error}");
+            log::warn!(model:% = source.name, error_code:% = error.code; "{error}");
         }
         for reply in waiting {
             let _ = reply.send(Err(error.clone()));
@@ -325,8 +325,9 @@ impl State {
     /// Records how the configured model is, and logs each new problem once.
     fn report(&mut self, problem: Option<&Error>) {
         let trouble = problem.map(|error| error.message.clone());
-        if let Some(new) = trouble.as_ref().filter(|_| trouble != self.trouble) {
-            log::error!("{new}");
+        if let Some(new) = problem.filter(|_| trouble != self.trouble) {
+            let model = self.wiring.config.model.as_deref().unwrap_or_default();
+            log::error!(model = model, error_code:% = new.code; "{new}");
         }
         self.trouble = trouble;
     }

@@ -85,7 +85,7 @@ impl State {
             .kept
             .extract_if(.., |kept| leaving.contains(&kept.id()))
         {
-            log::info!("Unloading {} to make room for {name}.", kept.source.name);
+            log::info!(model:% = kept.source.name; "Unloading {} to make room for {name}.", kept.source.name);
         }
         let current = survey.placements.get(&id).map(|current| &current.plan);
         let outline = |plan: &Plan| (id, plan.stages.clone(), plan.shape.host_experts);
@@ -197,12 +197,16 @@ impl State {
 
 fn log_plan(weights: &Weights, placement: &Placement) {
     if let (Some(why), true) = (&placement.why_wait, placement.plan.stages.is_empty()) {
-        return log::warn!("Requests for {} wait for a GPU, since {why}.", weights.name);
+        return log::warn!(model:% = weights.name; "Requests for {} wait for a GPU, since {why}.", weights.name);
     }
-    log::info!("Loading {}.", weights.summary(placement));
+    let stages = placement.plan.stages.iter();
+    let devices = Vec::from_iter(stages.map(|(device, _)| device.to_string())).join(",");
+    log::info!(model:% = weights.name, device = devices.as_str(); "Loading {}.", weights.summary(placement));
     match &placement.why_cpu {
-        Some(why) if placement.warn => log::warn!("{}: {why}", weights.name),
-        Some(why) => log::info!("{}: {why}", weights.name),
+        Some(why) if placement.warn => {
+            log::warn!(model:% = weights.name; "{}: {why}", weights.name)
+        }
+        Some(why) => log::info!(model:% = weights.name; "{}: {why}", weights.name),
         None => {}
     }
     if !weights.has_had_plan() || weights.context() != placement.context {
@@ -210,6 +214,6 @@ fn log_plan(weights: &Weights, placement: &Placement) {
             .context
             .notes
             .iter()
-            .for_each(|note| log::info!("{note}"));
+            .for_each(|note| log::info!(model:% = weights.name; "{note}"));
     }
 }

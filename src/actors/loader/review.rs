@@ -59,7 +59,7 @@ impl State {
             .extract_if(.., |kept| kept.outdated && kept.waiting.is_none());
         for kept in leaving {
             let name = &kept.source.name;
-            log::info!("Unloading {name}, since its file or its settings have changed.");
+            log::info!(model:% = name; "Unloading {name}, since its file or its settings have changed.");
         }
     }
 }

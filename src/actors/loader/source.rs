@@ -124,7 +124,7 @@ impl Finder {
     pub fn pull(&self, name: &ModelName) -> Result<(), Error> {
         let pulled = self.library.pull(name, &mut |progress| {
             if let Progress::Note(note) = progress {
-                log::info!("{note}");
+                log::info!(model:% = name; "{note}");
             }
         });
         pulled

@@ -6,6 +6,7 @@ mod constraint;
 mod formed;
 mod generation;
 mod history;
+mod log_entry;
 mod reading;
 mod steering;
 mod turns;
@@ -25,6 +26,7 @@ use crate::text;
 use booking::Booking;
 use formed::Formed;
 use generation::Generation;
+pub use log_entry::LogEntry;
 use reading::Reading;
 
 /// Above any everyday prompt, and tokenized in some tens of milliseconds.
@@ -36,6 +38,7 @@ pub struct Task {
     events: mpsc::Sender<Event>,
     arrival: Instant,
     session: Option<Turn>,
+    log: LogEntry,
 }
 
 impl Task {
@@ -51,6 +54,7 @@ impl Task {
                 .session
                 .as_ref()
                 .map(|name| engine.sessions().join(name)),
+            log: LogEntry::new(admission.id.as_ref(), Some(admission.number)),
             engine,
             admission,
             events,
@@ -78,14 +82,15 @@ impl Task {
         let mut generation = Generation::new(self.arrival);
         let mut asked = Vec::new();
         let outcome = tokio::select! {
-            outcome = self.work(work, &mut generation, &mut asked) => outcome,
-            () = self.admission.cancel.notified() => Ok(None),
-            error = expired => Err(error),
-            () = self.engine.stopping() => Err(Error::interrupted()),
-            () = self.events.closed() => {
-                return self.engine.tally().count_abandoned(generation.usage());
-            }
-        };
+                    outcome = self.work(work, &mut generation, &mut asked) => outcome,
+                    () = self.admission.cancel.notified() => Ok(None),
+                    error = expired => Err(error),
+                    () = self.engine.stopping() => Err(Error::interrupted()),
+                    () = self.events.closed() => {
+                        self.log.abandoned();
+        return self.engine.tally().count_abandoned(generation.usage());
+                    }
+                };
         let mut last = match outcome {
             Ok(Some(event)) => vec![event],
             Ok(None) => generation.finish().await,
@@ -105,6 +110,7 @@ impl Task {
 
         if let Some(event) = last.last() {
             self.engine.tally().count(event);
+            self.log.ended(event);
         }
         // All that a slow client holds from here on is its own text.
         drop((self.admission, self.session, asked));
@@ -127,6 +133,7 @@ impl Task {
             .loader()
             .ask(|reply| loader::Message::Get(work.model, reply))
             .await??;
+        self.log.uses(&model.weights.name);
         let earlier = match &self.session {
             Some(turn) => Some(turn.history().await),
             None => None,
@@ -147,6 +154,7 @@ impl Task {
             reading::read(&reader, work.input, &purpose, earlier)
         })
         .await??;
+        self.log.prompt(&prompt.text);
         let from_chat = chat.is_some();
         if let (Some(chat), Some(_)) = (chat, &self.session) {
             *asked = chat.messages;

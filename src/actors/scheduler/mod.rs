@@ -156,8 +156,8 @@ impl Actor for Scheduler {
         match message {
             Message::Open(weights) => {
                 let model = weights.id;
-                if let Err(error) = state.open(weights) {
-                    log::error!("{error}");
+                if let Err(error) = state.open(Arc::clone(&weights)) {
+                    log::error!(model:% = weights.name, error_code:% = error.code; "{error}");
                     state.wiring.loader.send(loader::Message::Settled(model));
                 }
             }

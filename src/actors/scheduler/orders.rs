@@ -66,7 +66,10 @@ impl State {
                     let _ = reply.send(self.explained(report, model));
                 }
             }
-            Action::Warn(model, news) => log::warn!("{}: {news}", self.models[&model].weights.name),
+            Action::Warn(model, news) => {
+                let name = &self.models[&model].weights.name;
+                log::warn!(model:% = name; "{name}: {news}");
+            }
             Action::Free(model, part) => {
                 let Open { weights, pages, .. } = &self.models[&model];
                 let bytes = self
@@ -76,7 +79,7 @@ impl State {
                     .bytes_of(part);
                 if let Err(error) = shared_file::punch(pages, bytes.start, bytes.end - bytes.start)
                 {
-                    log::warn!("Some attention state could not be given back: {error}.");
+                    log::warn!(model:% = weights.name; "Some attention state could not be given back: {error}.");
                 }
             }
             Action::StartGrace { after_step } => {

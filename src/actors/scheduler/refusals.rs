@@ -22,7 +22,7 @@ impl State {
         if is_first {
             let name = &open.weights.name;
             log::warn!(
-                "{name}: {card} refused {} of memory, so a plan is made with less.",
+                device:% = card, model:% = name; "{name}: {card} refused {} of memory, so a plan is made with less.",
                 Bytes(bytes)
             );
             self.ask_later(model, card);
@@ -63,7 +63,7 @@ impl State {
             Some(open) if granted => {
                 open.ceilings.lift(card);
                 log::info!(
-                    "{}: {card} now grants the memory that it refused.",
+                    device:% = card, model:% = open.weights.name; "{}: {card} now grants the memory that it refused.",
                     open.weights.name
                 );
                 self.notify(Notice::Reconsider(model));

@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::api::UNPREVENTED;
+use crate::host;
+
 /// Bounds both the memory and the lines that a client can cause in a period.
 const MAX_NOTES: usize = 256;
 const PERIOD: Duration = Duration::from_secs(24 * 3600);
@@ -20,6 +23,10 @@ impl Default for NoteLog {
 impl NoteLog {
     /// Logs it once a day. Notes that differ only in their figures count as one.
     pub fn tell(&self, note: &str) {
+        let note = match note.contains(UNPREVENTED) && !host::log::shows_prompts() {
+            true => "An answer broke its schema. (log.prompts = true logs how.)",
+            false => note,
+        };
         self.log("An HTTP client", note);
     }
 

@@ -38,7 +38,8 @@ impl Relay {
                 Err(Undelivered::Closed) => return Fate::Postponed,
                 Err(Undelivered::TooLarge(limit)) => {
                     let error = too_large(limit);
-                    log::warn!("{error}");
+                    let request = self.id.as_ref().map(RequestId::text).unwrap_or_default();
+                    log::warn!(request = request.as_str(), error_code:% = error.code; "{error}");
                     let _ = self.send(Event::Error(error)).await;
                     break;
                 }

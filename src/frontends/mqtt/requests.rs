@@ -128,7 +128,7 @@ impl Requests {
             envelope.request = envelope.request.and_then(|request| {
                 found
                     .revive(request)
-                    .inspect_err(|error| log::warn!("{error}"))
+                    .inspect_err(|error| log::warn!(error_code:% = error.code; "{error}"))
             });
             let Found { number, entry, .. } = found;
             let source = if entry.pool {
@@ -332,7 +332,7 @@ impl Requests {
                 Ok(()) => topic = asked,
                 Err(error) => {
                     // Whoever waits on the topic that they named will not see the error.
-                    log::warn!("{error}");
+                    log::warn!(error_code:% = error.code; "{error}");
                     if !is_cancel {
                         request = Err(error);
                     }

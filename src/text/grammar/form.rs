@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::schema::MAX_BYTES;
 use super::{Grammar, Order, Schema, literal, token};
-use crate::api::{Bytes, Count, Error, Form};
+use crate::api::{Bytes, Count, Error, Form, UNPREVENTED};
 use crate::text::tools::Syntax;
 use crate::text::{Expected, Tokenizer};
 
@@ -99,7 +99,7 @@ impl Mould {
         };
         value.map_err(|fault: String| {
             format!(
-                "There is no \"data\", because the answer {fault}, which could not be prevented while it was written. Ask again, or say that rule in the prompt."
+                "There is no \"data\", because the answer {fault}, {UNPREVENTED}. Ask again, or say that rule in the prompt."
             )
         })
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::dialect::{ARGS, END_FUNCTION, FUNCTION, QUOTE};
 use super::{Begun, Expected, Syntax, Tool};
-use crate::api::{Error, ToolCall, ToolChoice};
+use crate::api::{Error, ToolCall, ToolChoice, UNPREVENTED};
 use crate::text::Tokenizer;
 use crate::text::grammar::{Grammar, Order, Schema, literal, token};
 
@@ -120,7 +120,7 @@ impl Guide {
         }
         let fault = tool.schema.as_ref()?.check(&arguments).err()?;
         Some(format!(
-            "The call to {name} {fault}, which could not be prevented while it was written. Check its arguments before you run it."
+            "The call to {name} {fault}, {UNPREVENTED}. Check its arguments before you run it."
         ))
     }
 }

@@ -289,8 +289,10 @@ fn a_card_that_passes_its_self_test_and_fails_all_work_does_not_fill_the_log() {
             (device(&daemon, "cuda:0", "unavailable")["restarts"] == losses).then_some(())
         });
         assert_eq!(daemon.ask(greedy(&[300], 2))["devices"], json!(["cpu"]));
+        let log = daemon.log();
+        let others = log.lines().filter(|line| !line.starts_with("Request #"));
         (
-            daemon.log(),
+            Vec::from_iter(others.map(str::to_owned)),
             daemon.status()["history"].as_array().unwrap().len(),
         )
     };

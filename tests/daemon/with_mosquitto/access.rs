@@ -42,7 +42,7 @@ fn run(home: &Home, program: &str, arguments: &str) {
 
 #[test]
 #[ignore = "needs Mosquitto"]
-fn a_password_is_taken_from_a_key_a_file_or_the_url_and_never_shown() {
+fn a_password_is_taken_from_a_key_a_file_a_credential_or_the_url_and_never_shown() {
     let mut broker = Broker::new();
     run(
         &broker.home,
@@ -69,6 +69,15 @@ fn a_password_is_taken_from_a_key_a_file_or_the_url_and_never_shown() {
         assert_serves(&broker, &daemon);
         assert_discreet(daemon);
     }
+    let home = Home::new();
+    home.write("mqtt-password", PASSWORD);
+    let mut command = crate::service::serve(&home);
+    command.args(["--mqtt", &address, "--set", "mqtt.node=shed", "--set", user]);
+    command.env("CREDENTIALS_DIRECTORY", home.path(""));
+    let with_credential = Daemon::spawn(home, command);
+    assert_serves(&broker, &with_credential);
+    assert_discreet(with_credential);
+
     for (login, settings, remedy) in [
         ("", &[][..], "It wants a login"),
         (

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::broker::{Broker, REPLY, REQUEST};
 use super::proxy::Proxy;
 use super::traffic::{ONE_AT_A_TIME, prompt};
-use crate::harness::{Daemon, assert_error, endless, merged, wait_for};
+use crate::harness::{Daemon, assert_error, endless, merged, signal, wait_for};
 use crate::tiny::Tiny;
 
 /// Each has the state folder of the one before.
@@ -247,4 +247,24 @@ fn a_restart_that_the_broker_sends_again_is_done_once() {
     assert_eq!(replies.event()["event"], "restarting");
     assert_error(&replies.event(), "interrupted", "may have been done");
     assert_eq!(daemon.worker(), second);
+}
+
+#[test]
+#[ignore = "needs Mosquitto"]
+fn a_prompt_sent_during_a_stop_is_kept_for_the_next_daemon() {
+    let broker = Broker::started();
+    let mut daemon = online(next_daemon(&broker, &["--set", "limits.stop_grace=1h"]));
+    let (replies, held) = (broker.subscribe(REPLY), daemon.begin(&endless("held")));
+    daemon.wait_for_load(1, 0);
+    signal(daemon.process.0.id(), Signal::TERM);
+    daemon.wait_for_log("Stopping.", 1);
+    broker.publish(REQUEST, prompt(0), &[]);
+    wait_for_spooled(&broker, 1);
+    broker.publish(REQUEST, prompt(1), &["-q", "0"]);
+    assert_error(&replies.event(), "interrupted", "takes no new requests");
+
+    drop(held);
+    assert!(wait_for("the exit", || daemon.process.0.try_wait().unwrap()).success());
+    let _next = next_daemon(&broker, &[]);
+    replies.assert_answers(0..1);
 }

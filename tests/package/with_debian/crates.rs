@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
 use crate::run::{ANSWER, CHECKOUT, SCRATCH, output};
 use crate::tiny::Tiny;
@@ -16,6 +17,9 @@ fn cargo(arguments: &[&str]) -> Command {
     cargo.env("CARGO_INCREMENTAL", "0").args(arguments);
     cargo
 }
+
+/// Cargo locks the folder only while it compiles, and copies the binary out afterwards.
+static BUILDING: Mutex<()> = Mutex::new(());
 
 fn install(home: &Path) -> Command {
     let mut cargo = cargo(&["install", "--debug"]);
@@ -50,6 +54,7 @@ fn assert_answers(home: &Path) {
 #[test]
 #[ignore = "needs git, and builds Pilotlight again"]
 fn the_last_commit_installs_from_a_clone() {
+    let _alone = BUILDING.lock();
     let home = tempfile::tempdir().unwrap();
     // Cargo keeps a copy of each address for ever, so this one does not change.
     let clone = format!("{SCRATCH}/clone");
@@ -64,11 +69,13 @@ fn the_last_commit_installs_from_a_clone() {
 #[test]
 #[ignore = "builds Pilotlight again"]
 fn the_packaged_crates_hold_all_that_a_build_needs() {
+    let _alone = BUILDING.lock();
     let (home, sources) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     // No registry has the kernels, so a patch says where they are.
     let patch = |folder: &str| format!("patch.crates-io.pilotlight-kernels.path='{folder}'");
-    let mut package = cargo(&["package", "--no-verify", "--allow-dirty"]);
+    let mut package = cargo(&["package", "--locked", "--no-verify", "--allow-dirty"]);
     package.args(["-p", "pilotlight-kernels", "-p", "pilotlight"]);
+    package.args(["--config", &patch(&format!("{CHECKOUT}/kernels"))]);
     output(package.current_dir(CHECKOUT));
 
     let [kernels, main] = ["pilotlight-kernels", "pilotlight"].map(|name| {
@@ -80,7 +87,7 @@ fn the_packaged_crates_hold_all_that_a_build_needs() {
         );
         format!("{}/{name}-{VERSION}", sources.path().display())
     });
-    output(install(home.path()).args(["--path", &main, "--config", &patch(&kernels)]));
+    output(install(home.path()).args(["--locked", "--path", &main, "--config", &patch(&kernels)]));
     drop(sources);
     assert_answers(home.path());
 }

@@ -157,6 +157,16 @@ impl Connection {
         })
     }
 
+    /// Tells whether there was a daemon of the command's own to stop.
+    pub fn stop_own(&mut self) -> bool {
+        let Some((runtime, daemon)) = self.own.take() else {
+            return false;
+        };
+        runtime.block_on(daemon.stop());
+        runtime.shutdown_background();
+        true
+    }
+
     pub fn socket(&self) -> &UnixStream {
         self.stream.get_ref()
     }
@@ -212,10 +222,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some((runtime, daemon)) = self.own.take() {
-            runtime.block_on(daemon.stop());
-            runtime.shutdown_background();
-        }
+        self.stop_own();
     }
 }
 

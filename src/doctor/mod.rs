@@ -134,13 +134,17 @@ async fn in_time<T>(
     outcome.map_err(|_| {
         let suspect = match subject {
             Subject::Gpu | Subject::Driver => "See whether `nvidia-smi` hangs too",
+            Subject::Models => "Check a model with `pilotlight plan -m NAME`",
             Subject::Broker => "Check mqtt.url, the network and any firewall",
             _ => "Look for a stalled disk or mount in `dmesg`",
         };
-        subject.problem(format!(
-            "This check got no answer within {} s. {suspect}, or try again when the machine is less busy.",
-            patient.limit.as_secs()
-        ))
+        let seconds = patient.limit.as_secs();
+        let message = format!("This check did not end within {seconds} s. {suspect}, or try again when the machine is less busy.");
+        match subject {
+            // A small board is slow at this with nothing wrong.
+            Subject::Models => subject.note(message),
+            _ => subject.problem(message),
+        }
     })
 }
 

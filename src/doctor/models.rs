@@ -14,11 +14,11 @@ pub fn examine(patient: &Patient) -> Vec<Finding> {
     let mut findings = Vec::new();
     match (&default, config.model.as_deref()) {
         (Ok(listed), Some(file)) if names_a_file(file) => {
-            let verdict = verdict(Path::new(file));
+            let verdict = verdict(patient, &listed.full_name, Path::new(file));
             findings.push(judge(&listed.name, listed.bytes, Role::File, verdict));
         }
         (Ok(listed), Some(name)) if listed.bytes == 0 => findings.push(MODELS.note(format!(
-            "The default model, {name}, is not in the library yet. The daemon pulls it at its start, and `pilotlight pull {name}` does so now."
+            "The default model, {name}, is not in the library yet. Get it with `pilotlight pull {name}`, or the first request waits for the download."
         ))),
         (Ok(_), _) => {}
         (Err(error), Some(_)) => findings.push(MODELS.problem(format!(
@@ -55,7 +55,7 @@ fn list(patient: &Patient, default: Option<&str>) -> Result<Vec<Finding>, Error>
         };
         // A large vocabulary takes a good part of a second to check.
         findings.push(match start.elapsed() < patient.limit / 2 {
-            true => judge(name, bytes, role, verdict(&entry.path)),
+            true => judge(name, bytes, role, verdict(patient, name, &entry.path)),
             false => MODELS.note(format!(
                 "{name} was not checked, for lack of time. `pilotlight plan -m {name}` checks it."
             )),
@@ -73,7 +73,12 @@ fn list(patient: &Patient, default: Option<&str>) -> Result<Vec<Finding>, Error>
     Ok(findings)
 }
 
-fn verdict(file: &Path) -> Result<(), String> {
+fn verdict(patient: &Patient, name: &str, file: &Path) -> Result<(), String> {
+    // The daemon has made the same checks, and a second tokenizer would cost it time and memory.
+    let mut loaded = patient.status().into_iter().flat_map(|it| &it.models);
+    if loaded.any(|model| model.name == name) {
+        return Ok(());
+    }
     match obstacle(file) {
         Ok(None) => Ok(()),
         Ok(Some(problem)) => Err(problem.in_file(file).to_string()),

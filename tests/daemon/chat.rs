@@ -78,8 +78,9 @@ fn a_restart_loses_nothing_that_fits_the_context() {
     let mut chat = Terminal::pilotlight(&daemon.home, &["chat"]);
     chat.enter(&format!("{}\r", "x".repeat(300))).expect("Yes.");
     chat.enter("two\r").expect("Yes.");
+    chat.enter("three");
     daemon.stop(Signal::KILL);
-    chat.enter("three\r").expect("The conversation is kept");
+    chat.press("\r").expect("The conversation is kept");
     restart(&mut daemon, &["--context", "256"]);
     chat.expect("Yes.").expect("The oldest 1 of");
     chat.enter("recall\r")
@@ -104,6 +105,10 @@ fn a_long_piped_chat_goes_on_in_a_daemon_of_its_own() {
         status == 1 && error.contains("<a\nb|Yes.|recall>"),
         "{error}"
     );
+    home.write("other.gguf", recalling("No."));
+    let (_, answers, error) = chat("one\n/model other.gguf\ntwo\nrecall".into());
+    assert_eq!(answers, "Yes.\nNo.\n");
+    assert!(error.contains("<one|Yes.|two|No.|recall>"), "{error}");
     assert!(!home.path(".local/state").exists());
 }
 

@@ -152,10 +152,11 @@ fn status_and_bench_report_on_the_running_daemon() {
     );
     assert_eq!(figures["devices"][0]["pid"], daemon.worker());
 
-    assert_eq!(
-        serde_json::from_str::<Value>(&run(&daemon.home, &["status", "--json"]).1).unwrap(),
-        daemon.status()
-    );
+    let printed: Value = serde_json::from_str(&run(&daemon.home, &["status", "--json"]).1).unwrap();
+    // The uptime and the memory move between two readings.
+    for field in ["event", "state", "devices", "models", "history"] {
+        assert_eq!(printed[field], daemon.status()[field]);
+    }
     let text = run(&daemon.home, &["status"]).1;
     assert!(
         text.starts_with("ok: 0 running") && text.contains("tiny  context 16,384, 3 layers on cpu"),

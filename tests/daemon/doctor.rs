@@ -151,3 +151,50 @@ fn a_frozen_and_a_killed_daemon_are_told_apart() {
     daemon.stop(Signal::KILL);
     Report::at(&daemon.home, &[]).has("service problem command", "Nothing listens");
 }
+
+mod as_root {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    /// The package's files are laid out in a mount namespace, and the user ann runs the command.
+    #[test]
+    #[ignore = "needs root"]
+    fn a_user_who_has_not_logged_in_again_is_told_so_and_sees_the_services_config() {
+        let home = Home::new();
+        let set_mode = |name, mode| {
+            fs::set_permissions(home.path(name), Permissions::from_mode(mode)).unwrap()
+        };
+        for folder in ["etc/pilotlight", "run/pilotlight", "lib/pilotlight"] {
+            fs::create_dir_all(home.path(folder)).unwrap();
+        }
+        home.write("etc/passwd", "ann:x:1234:1234::/:/bin/sh\n");
+        home.write("etc/group", "pilotlight:x:0:ann\n");
+        home.write("etc/pilotlight/pilotlight.toml", "cpu.threads = 999");
+        let _socket = UnixListener::bind(home.path("run/pilotlight/pilotlight.sock")).unwrap();
+        set_mode("run/pilotlight/pilotlight.sock", 0o660);
+        set_mode("", 0o755);
+        assert_eq!(finish(home.command("cp").args([BINARY, "program"])).0, 0);
+        let examine = || {
+            let script = "mount -n --bind etc /etc && mount -n --bind run /run && mount -n --bind lib /var/lib \
+                && exec setpriv --reuid 1234 --regid 1234 --clear-groups ./program \"$@\"";
+            let mut command = home.command("unshare");
+            command
+                .args(["--mount", "sh", "-c", script, "sh"])
+                .args(DOCTOR);
+            Report::of(command.env_remove("PILOTLIGHT_SOCKET"))
+        };
+        examine()
+            .problems(1)
+            .has("permissions problem command", "newgrp pilotlight")
+            .has("cpu note command", "999 threads")
+            .has("permissions ok command", "/var/lib/pilotlight");
+
+        home.write("etc/group", "pilotlight:x:0:\n");
+        set_mode("etc/pilotlight/pilotlight.toml", 0o640);
+        examine()
+            .problems(1)
+            .has("permissions problem command", "usermod -aG pilotlight")
+            .has("config note command", "sudo -u pilotlight");
+    }
+}

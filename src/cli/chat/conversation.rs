@@ -67,18 +67,29 @@ impl Conversation {
     }
 
     pub fn model_name(&mut self) -> Outcome<String> {
-        self.reconnect()?;
+        // The daemon may have restarted since the last turn.
+        self.args.daemon.reconnect(&mut self.daemon)?;
+        (self.in_step, self.hung_up) = (false, false);
         plan(&mut self.daemon)
     }
 
     /// The old model stays if the new one cannot be used.
     pub fn set_model(&mut self, name: &str) -> Outcome {
-        let model = Some(name.to_owned());
-        let mut daemon = self.args.daemon.connect_or_start(&model)?;
-        plan(&mut daemon)?;
         self.leave();
-        (self.daemon, self.args.model) = (daemon, model);
-        (self.in_step, self.hung_up) = (false, false);
+        // First, or the new model would be planned around the memory that the old one holds.
+        let was_own = self.daemon.stop_own();
+        (self.in_step, self.hung_up) = (false, true);
+        let model = Some(name.to_owned());
+        let new = self.args.daemon.connect_or_start(&model);
+        match new.and_then(|mut daemon| plan(&mut daemon).map(|_| daemon)) {
+            Ok(daemon) => (self.daemon, self.args.model, self.hung_up) = (daemon, model, false),
+            Err(error) => {
+                if was_own {
+                    self.daemon = self.args.daemon.connect_or_start(&self.args.model)?;
+                }
+                return Err(error);
+            }
+        }
         Ok(())
     }
 
@@ -141,7 +152,7 @@ impl Conversation {
             }
             tries += 1;
             note(
-                "Pilotlight has stopped or restarted. The conversation is kept, and this answer starts when it is back.",
+                "Pilotlight has stopped or restarted. The conversation is kept, and this answer starts again.",
             );
         }
     }
@@ -171,14 +182,21 @@ impl Conversation {
     }
 
     fn reconnect(&mut self) -> Outcome {
-        let start = Instant::now();
+        let (start, mut told) = (Instant::now(), false);
         while self.hung_up {
             match self.args.daemon.reconnect(&mut self.daemon) {
                 Ok(()) => self.hung_up = false,
                 Err(error) if start.elapsed() > RESTART || self.interrupt.is_pressed() => {
                     return Err(error);
                 }
-                Err(_) => std::thread::sleep(RETRY),
+                Err(_) if told => std::thread::sleep(RETRY),
+                Err(_) => {
+                    told = true;
+                    note(&format!(
+                        "Waiting up to {} s for Pilotlight to come back.",
+                        RESTART.as_secs()
+                    ));
+                }
             }
         }
         Ok(())
@@ -205,6 +223,9 @@ impl Conversation {
 
     /// Takes the conversation out of the daemon's memory, if that can be done at once.
     fn leave(&mut self) {
+        if self.daemon.is_own() {
+            return;
+        }
         if self.hung_up {
             let _ = self.args.daemon.reconnect(&mut self.daemon);
         }

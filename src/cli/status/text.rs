@@ -115,7 +115,7 @@ fn device(device: &DeviceStatus, widths: (usize, usize), status: &Status, page: 
     ]);
     let remarks = [
         Some(details).filter(|details| !details.is_empty()),
-        device.reason.clone(),
+        (device.reason.clone()).filter(|why| !status.reasons.iter().any(|it| it.contains(why))),
         (device.state == DeviceState::Asleep)
             .then(|| "idle, so it has no worker; the next request for it wakes it".into()),
         device

@@ -8,12 +8,17 @@ use ractor::{Actor, ActorCell, SpawnErr};
 use super::changes::Changes;
 use super::engine_supervisor::{self, EngineSupervisor, Wiring};
 use super::front_end::{FrontEnd, FrontEndActor};
+use super::scheduler;
 use super::supervisor::{Child, Supervisor};
+use super::warm::WarmStart;
 use super::{Engine, Pulse, address::Address};
 use crate::config::Config;
 
 /// How long front ends have to tell their clients that the daemon is stopping.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// How long a stop waits for reused prefixes to be written.
+const FLUSH: Duration = Duration::from_secs(10);
 
 /// Whether the configured model is loaded before anyone asks for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +42,7 @@ impl Daemon {
     ) -> Result<Self, SpawnErr> {
         let wiring = Wiring {
             cache_cap: Wiring::cache_cap_of(&config),
+            warm: Arc::new(WarmStart::new(&config)),
             config: Arc::new(config),
             template: template.map(Arc::from),
             preload,
@@ -77,6 +83,8 @@ impl Daemon {
     pub async fn stop(self) {
         // A client that does not read its error is not waited for.
         let _ = tokio::time::timeout(FAREWELL, self.engine.stop()).await;
+        let flushed = self.engine.scheduler().ask(scheduler::Message::Flush);
+        let _ = tokio::time::timeout(FLUSH, flushed).await;
         let _ = self.root.kill_and_wait(Some(FAREWELL)).await;
     }
 }

@@ -33,6 +33,7 @@ mod sessions;
 mod shared_file;
 mod supervisor;
 mod tally;
+mod warm;
 
 pub use changes::StatusWatch;
 pub use client::{Client, Events, Reach};

@@ -147,7 +147,8 @@ impl Connection {
     }
 
     /// Starts a daemon that lasts as long as the connection.
-    pub fn to_own(config: Config, preload: Preload) -> Outcome<Self> {
+    pub fn to_own(mut config: Config, preload: Preload) -> Outcome<Self> {
+        config.cache.transient = true;
         let runtime = serve::runtime()?;
         let daemon = runtime.block_on(serve::start(config, Vec::new(), preload))?;
         Ok(Self {

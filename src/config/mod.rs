@@ -67,11 +67,27 @@ pub struct Cpu {
     pub kernels: Option<KernelSet>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cache {
     /// The cap on attention state.
     pub memory: Option<Size>,
+    /// The cap on the warm start's files, in bytes.
+    #[serde(deserialize_with = "values::size_or_off")]
+    pub disk: u64,
+    /// No setting: the daemon is a command's own, and leaves those files alone.
+    #[serde(skip)]
+    pub transient: bool,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self {
+            memory: None,
+            disk: 2 << 30,
+            transient: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -103,6 +103,19 @@ pub(super) fn threads<'de, D: Deserializer<'de>>(
     }
 }
 
+pub(super) fn size_or_off<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text.trim().to_lowercase(),
+        other => other.to_string(),
+    };
+    let number = text.trim_end_matches(char::is_alphabetic).trim();
+    if ["off", "false", "no", "none"].contains(&&*text) || number.parse() == Ok(0.0) {
+        return Ok(0);
+    }
+    let size = Size::try_from(text).map_err(|advice| format!("{advice}, or 0 for none"));
+    size.map(|size| size.0).map_err(D::Error::custom)
+}
+
 pub(super) fn running<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     count(
         &toml::Value::deserialize(deserializer)?,

@@ -4,6 +4,7 @@ mod batching;
 mod diagnosis;
 mod health;
 mod history;
+pub mod ledger;
 mod placement;
 mod repeats;
 mod roster;
@@ -19,5 +20,7 @@ pub use placement::{
 };
 pub use repeats::Repeats;
 pub use roster::{Arrangement, Findings, Member, Roster, SearchError, Standing};
-pub use schedule::{Action, Job, Lost, Notice, Report, Schedule, StageId, Ticket, Update};
+pub use schedule::{
+    Action, Job, Lost, Notice, Report, Schedule, StageId, Ticket, Transfer, Update, Warm,
+};
 pub use watchdog::{TICK, Task, Verdict, Watchdog};

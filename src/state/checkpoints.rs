@@ -58,7 +58,10 @@ impl Checkpoints {
     }
 
     /// Those of its page that are no further than `place`, in order.
-    pub fn up_to(&self, place: Place) -> impl DoubleEndedIterator<Item = (Place, &Checkpoint)> {
+    pub fn up_to(
+        &self,
+        place: Place,
+    ) -> impl DoubleEndedIterator<Item = (Place, &Checkpoint)> + Clone {
         let found = self.by_place.range((place.0, 0)..=place);
         found.map(|(place, (_, checkpoint))| (*place, checkpoint))
     }

@@ -8,7 +8,9 @@
 
 mod checkpoints;
 mod extent;
+mod loans;
 mod pool;
+mod prefix;
 mod sequence;
 mod snapshots;
 mod tree;
@@ -21,7 +23,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::DeviceId;
 pub use extent::{Extent, Part};
+pub use loans::Loan;
 use pool::Pool;
+pub use prefix::{LOOSE_END, Piece, Prefix, SHORTEST_PREFIX, common_length};
 pub use sequence::{Sequence, Stride};
 
 /// One loading of a model. Loading it again gives a new id.
@@ -198,7 +202,7 @@ impl Store {
             .collect()
     }
 
-    /// In bytes.
+    /// The bytes that count against the cap.
     pub fn used(&self) -> u64 {
         self.pools.values().map(Pool::used).sum()
     }

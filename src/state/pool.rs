@@ -15,8 +15,8 @@ pub(super) struct Pool {
     pub extent: Extent,
     pub tree: Tree,
     pub snapshots: Snapshots,
-    windows: Windows,
-    checkpoints: Checkpoints,
+    pub windows: Windows,
+    pub checkpoints: Checkpoints,
     /// The time on the store's clock.
     pub now: u64,
 }
@@ -83,7 +83,11 @@ impl Pool {
     }
 
     /// The furthest that a sequence can start in a page that matches its tokens up to `end`.
-    fn start_in(&self, page: PageId, end: usize) -> Option<(PageId, usize, Option<SnapshotId>)> {
+    pub fn start_in(
+        &self,
+        page: PageId,
+        end: usize,
+    ) -> Option<(PageId, usize, Option<SnapshotId>)> {
         let (sizes, index) = (self.extent.sizes, (end - 1) / PAGE_TOKENS);
         if sizes.snapshot > 0 {
             let place = (page, end - index * PAGE_TOKENS);

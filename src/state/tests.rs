@@ -128,3 +128,28 @@ fn pages_that_a_lost_worker_could_write_wait_until_it_is_reaped() {
     store.reaped(Generation(1));
     assert_eq!(store.take_freed(), [(MODEL, Part::Page(exposed[1]))]);
 }
+
+#[test]
+fn what_is_lent_is_not_evicted() {
+    let mut store = store(4);
+    ask(&mut store, MODEL, &tokens(0, 96));
+    let loan = store.lend(MODEL, &tokens(0, 96)).unwrap();
+    let mut other = Sequence::new(MODEL);
+    assert!(!store.reserve(&mut other, stride(64)));
+    store.take_back(loan, false);
+    assert!(store.reserve(&mut other, stride(64)));
+}
+
+#[test]
+fn what_a_card_made_is_lent_only_once_the_card_has_passed() {
+    let (mut store, card) = (store(16), "cuda:0".parse().unwrap());
+    let (mut sequence, _) = compute(&mut store, MODEL, &tokens(0, 64));
+    for (length, cards) in [(96, &[card][..]), (128, &[])] {
+        assert!(store.reserve(&mut sequence, stride(32)));
+        store.commit(&mut sequence, &tokens(0, length), cards);
+    }
+    let lent = |store: &mut Store| store.lend(MODEL, &tokens(0, 128)).unwrap().prefix;
+    assert_eq!(lent(&mut store).tokens.len(), 64);
+    store.vouch_for(card);
+    assert_eq!(lent(&mut store).tokens.len(), 128);
+}

@@ -83,6 +83,23 @@ impl Tree {
         found
     }
 
+    /// [`Self::matches`] from the start, short of what a card has made since it last passed.
+    pub fn vouched_matches(&self, tokens: &[u32]) -> Vec<(PageId, usize)> {
+        let (mut found, mut doubtful) = (Vec::new(), BTreeSet::new());
+        // A page comes after its parent.
+        for (page, end) in self.matches(None, tokens) {
+            let (node, filled) = (&self.nodes[&page], (end - 1) % PAGE_TOKENS + 1);
+            if node.parent.is_some_and(|parent| doubtful.contains(&parent))
+                || node.unchecked.values().any(|first| *first < filled)
+            {
+                doubtful.insert(page);
+            } else {
+                found.push((page, end));
+            }
+        }
+        found
+    }
+
     /// A page, and those before it.
     pub fn upwards(&self, page: PageId) -> impl Iterator<Item = PageId> {
         std::iter::successors(Some(page), |page| self.nodes[page].parent)

@@ -30,6 +30,7 @@ mod sessions;
 mod spelling;
 mod tiny;
 mod tools;
+mod warm_start;
 mod watch;
 mod with_chromium;
 mod with_home_assistant;

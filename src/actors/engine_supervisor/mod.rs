@@ -22,6 +22,7 @@ use super::changes::Changes;
 use super::loader::{self, Loader};
 use super::scheduler::{self, Scheduler};
 use super::supervisor::ending;
+use super::warm::WarmStart;
 use super::{Engine, Preload};
 use crate::api::{DeviceId, DeviceState, Error, Event, Status};
 use crate::config::Config;
@@ -43,6 +44,7 @@ pub struct Wiring {
     /// The cap on attention state, in bytes.
     pub cache_cap: u64,
     pub preload: Preload,
+    pub warm: Arc<WarmStart>,
     pub loader: Address<loader::Message>,
     pub scheduler: Address<scheduler::Message>,
     pub supervisor: Address<Message>,

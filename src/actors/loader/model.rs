@@ -1,6 +1,7 @@
 //! A model that is ready to be used.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -10,11 +11,11 @@ use super::source::Source;
 use super::template_trial;
 use crate::actors::address::Address;
 use crate::actors::engine_supervisor::Wiring;
-use crate::actors::scheduler;
+use crate::actors::{scheduler, warm};
 use crate::api::{Bytes, Code, Count, Error, Sampling};
 use crate::library::Alias;
-use crate::model::Network;
 use crate::model::gguf::{Gguf, Metadata};
+use crate::model::{Network, Problem};
 use crate::policy::{Context, Notice, Placement, Shortage, Sizes};
 use crate::state::ModelId;
 use crate::text::{Template, Tokenizer, advised_sampling};
@@ -35,6 +36,9 @@ pub struct Weights {
     pub name: String,
     pub program: Arc<Program>,
     pub files: Vec<Arc<File>>,
+    pub path: PathBuf,
+    /// See [`warm::stamp`].
+    pub stamp: u128,
     pub sizes: Sizes,
     /// What the config and the host allow. A plan may have less.
     pub(super) wanted_context: Context,
@@ -89,11 +93,15 @@ impl Weights {
             .map_err(|problem| problem.in_file(&source.path))?;
         let sizes = Sizes::of(&program);
         let context = sizes.context(asked, trained_context, wiring.cache_cap);
+        let files = Vec::from_iter(file.files.into_iter().map(Arc::new));
         let weights = Self {
             id: ModelId(LOADS.fetch_add(1, Ordering::Relaxed)),
             name: source.name.clone(),
             program: Arc::new(program),
-            files: file.files.into_iter().map(Arc::new).collect(),
+            path: source.path.clone(),
+            stamp: warm::stamp(&files)
+                .map_err(|error| Problem::from(error).in_file(&source.path))?,
+            files,
             sizes,
             wanted_context: context.map_err(|shortage| refusal(&source.name, &shortage))?,
             planned_context: Mutex::new(None),

@@ -148,6 +148,7 @@ impl Task {
             prompt,
             chat,
             turns,
+            keepable,
         } = off_task(move || {
             // Held by the work itself, which outlasts a cancelled task.
             let _turn = turn;
@@ -172,7 +173,14 @@ impl Task {
             Purpose::Generate(settings) => {
                 check_length(&model, prompt.tokens.len(), 1)?;
                 generation.form = Formed::prepare(&model, &settings, &prompt.expected).await?;
-                let booking = self.book(model, work.priority, prompt.tokens.clone(), false, turns);
+                let job = Job {
+                    model: model.weights.id,
+                    tokens: prompt.tokens.clone(),
+                    scoring: false,
+                    turns,
+                    keepable,
+                };
+                let booking = self.book(model, work.priority, job);
                 generation
                     .run(booking, prompt, from_chat, &settings, &self.events)
                     .await?;
@@ -193,13 +201,14 @@ impl Task {
             return Ok(scores);
         }
         let vocabulary = model.weights.program.vocabulary;
-        let mut booking = self.book(
-            model,
-            priority,
-            tokens[..tokens.len() - 1].to_vec(),
-            true,
-            Vec::new(),
-        );
+        let job = Job {
+            model: model.weights.id,
+            tokens: tokens[..tokens.len() - 1].to_vec(),
+            scoring: true,
+            turns: Vec::new(),
+            keepable: 0,
+        };
+        let mut booking = self.book(model, priority, job);
         while scores.best.len() + 1 < tokens.len() {
             let logits = booking.logits().await?;
             let following = tokens[scores.best.len() + 1..][..logits.len() / vocabulary].to_vec();
@@ -222,20 +231,7 @@ impl Task {
         Ok(scores)
     }
 
-    fn book(
-        &self,
-        model: Arc<Model>,
-        priority: Priority,
-        tokens: Vec<u32>,
-        scoring: bool,
-        turns: Vec<usize>,
-    ) -> Booking {
-        let job = Job {
-            model: model.weights.id,
-            tokens,
-            scoring,
-            turns,
-        };
+    fn book(&self, model: Arc<Model>, priority: Priority, job: Job) -> Booking {
         Booking::take(
             self.engine.scheduler().clone(),
             Ticket {

@@ -3,6 +3,7 @@
 use super::{history, turns};
 use crate::actors::loader::Model;
 use crate::api::{Chat, Error, Input, Message, Purpose};
+use crate::state::SHORTEST_PREFIX;
 use crate::text::Prompt;
 
 /// The share of the context that a session leaves for an answer, unless the request allows less.
@@ -14,6 +15,8 @@ pub struct Reading {
     pub chat: Option<Chat>,
     /// See [`Job::turns`](crate::policy::Job::turns).
     pub turns: Vec<usize>,
+    /// See [`Job::keepable`](crate::policy::Job::keepable). What is said in a chat never is.
+    pub keepable: usize,
 }
 
 /// `earlier` is the turns of the request's session, if it has one.
@@ -34,6 +37,7 @@ pub fn read(
     };
     let notes = Vec::new();
     Ok(Reading {
+        keepable: tokens.len(),
         prompt: Prompt {
             text,
             tokens,
@@ -72,7 +76,12 @@ fn read_chat(
         true => turns::turns(model, &chat, &prompt.tokens),
         false => Vec::new(),
     };
+    let keepable = match runs && prompt.tokens.len() >= SHORTEST_PREFIX {
+        true => turns::preamble(model, &chat, &prompt.tokens),
+        false => 0,
+    };
     Ok(Reading {
+        keepable,
         prompt,
         chat: Some(chat),
         turns,

@@ -5,6 +5,7 @@ mod orders;
 mod refusals;
 mod status;
 mod survey;
+mod warming;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -72,6 +73,10 @@ pub enum Message {
     },
     Loaded(Generation, StageId, Result<(), Fault>),
     Status(oneshot::Sender<Status>),
+    /// It is time to remove old prefixes from the disk.
+    Sweep,
+    /// Write the reused prefixes that still wait, and say when that is done.
+    Flush(oneshot::Sender<()>),
     Notice(Notice),
     Reconfigure {
         config: Arc<Config>,
@@ -104,6 +109,7 @@ pub struct State {
     requests: HashMap<u64, mpsc::UnboundedSender<Update>>,
     /// The requests that have left, and wait for their reports.
     parting: HashMap<u64, (ModelId, oneshot::Sender<Report>)>,
+    flushing: Option<oneshot::Sender<()>>,
 }
 
 struct Open {
@@ -128,6 +134,7 @@ impl Actor for Scheduler {
         wiring: Wiring,
     ) -> Result<State, ActorProcessingErr> {
         let schedule = Schedule::new(Store::new(wiring.cache_cap), wiring.config.limits.running);
+        myself.cast(Message::Sweep)?;
         Ok(State {
             myself,
             schedule,
@@ -140,6 +147,7 @@ impl Actor for Scheduler {
             kept_awake: HashMap::new(),
             parting: HashMap::new(),
             requests: HashMap::new(),
+            flushing: None,
         })
     }
 
@@ -161,8 +169,11 @@ impl Actor for Scheduler {
                     state.wiring.loader.send(loader::Message::Settled(model));
                 }
             }
-            Message::Submit(ticket, job, weights, updates) => match state.open(weights) {
+            Message::Submit(ticket, mut job, weights, updates) => match state.open(weights) {
                 Ok(()) => {
+                    if !state.keeps_prefixes() {
+                        job.keepable = 0;
+                    }
                     state.requests.insert(ticket.number, updates);
                     state.notify(Notice::Submit(ticket, job));
                 }
@@ -220,9 +231,12 @@ impl Actor for Scheduler {
                 state.notify(Notice::Loaded(worker, stage, outcome));
             }
             Message::Status(reply) => drop(reply.send(state.status())),
+            Message::Sweep => state.sweep(),
+            Message::Flush(reply) => state.flush(reply),
             Message::Notice(notice) => state.notify(notice),
             Message::Reconfigure { config, replan } => state.reconfigure(config, replan),
         }
+        state.end_flush();
         if !state.surveys.is_empty() {
             state.start_surveys();
         }
@@ -261,6 +275,7 @@ impl State {
             sizes,
             last_cut,
         });
+        self.look_for_prefixes(model);
         Ok(())
     }
 

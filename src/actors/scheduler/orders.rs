@@ -82,6 +82,9 @@ impl State {
                     log::warn!(model:% = weights.name; "Some attention state could not be given back: {error}.");
                 }
             }
+            Action::Restore(transfer) => self.restore(transfer),
+            Action::Save(transfer) => self.save(transfer),
+            Action::StartPause(model) => self.start_pause(model),
             Action::StartGrace { after_step } => {
                 self.myself.send_after(GRACE, move || {
                     Message::Notice(Notice::GraceOver { after_step })

@@ -48,7 +48,9 @@ impl State {
                 cap: self.schedule.store().cap(),
             }),
             notes: match &self.devices.roster {
-                Some(roster) => roster.notes.clone(),
+                Some(roster) => (roster.notes.iter().cloned())
+                    .chain(self.wiring.warm.note())
+                    .collect(),
                 None => vec![Status::SEARCHING.into()],
             },
         }

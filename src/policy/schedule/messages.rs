@@ -7,7 +7,7 @@ use std::sync::Arc;
 use pilotlight_kernels::{Batch, Fault, StateSizes};
 use serde::{Deserialize, Serialize};
 
-use super::Lost;
+use super::{Lost, Transfer, Warm};
 use crate::api::{DeviceId, Error, Priority};
 use crate::policy::Plan;
 use crate::policy::placement::Shape;
@@ -51,6 +51,8 @@ pub struct Job {
     pub scoring: bool,
     /// How many of the tokens later prompts are likely to start with.
     pub turns: Vec<usize>,
+    /// How many of the tokens may be written to disk, if they are reused.
+    pub keepable: usize,
 }
 
 pub enum Notice {
@@ -90,6 +92,7 @@ pub enum Notice {
     Pardoned(DeviceId),
     Loaded(Generation, StageId, Result<(), Fault>),
     Stepped(Generation, Result<Vec<f32>, Fault>),
+    Warm(ModelId, Warm),
 }
 
 pub enum Action {
@@ -125,6 +128,11 @@ pub enum Action {
     Sleep(DeviceId, Generation),
     /// Log something about a model.
     Warn(ModelId, String),
+    /// Read a prefix from disk, or write one. [`Warm::Done`] is due.
+    Restore(Transfer),
+    Save(Transfer),
+    /// Send [`Warm::PauseOver`] in a few seconds.
+    StartPause(ModelId),
     /// Give memory back.
     Free(ModelId, Part),
     /// Send [`Notice::GraceOver`] in a moment.

@@ -16,6 +16,7 @@ mod stages;
 mod step;
 #[cfg(test)]
 mod tests;
+mod warmth;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,6 +27,7 @@ pub use losses::Lost;
 pub use messages::{Action, Job, Notice, Report, StageId, Ticket, Update};
 use models::Placed;
 use step::Step;
+pub use warmth::{Transfer, Warm};
 
 use crate::api::{DeviceId, Error};
 use crate::policy::Plan;
@@ -59,6 +61,8 @@ struct Entry {
     left: bool,
     /// The most tokens that it has ever had state for.
     reached: usize,
+    /// How many of its first tokens another request has had, too.
+    seen_before: usize,
     /// The last step that it had to itself, on trial.
     last_step: u64,
     /// Workers lost under it since its last commit.
@@ -209,9 +213,11 @@ impl Schedule {
                 self.stepped(outcome)
             }
             Notice::Stepped(..) => {}
+            Notice::Warm(model, notice) => self.warm(model, notice),
         }
         self.tidy_models();
         self.see_off();
+        self.start_transfers();
         if self.step.is_none() && self.expected.is_empty() {
             self.start_step();
         }
@@ -233,6 +239,7 @@ impl Schedule {
             sampling: false,
             left: false,
             reached: 0,
+            seen_before: 0,
             last_step: 0,
             losses: 0,
             trial: None,
@@ -249,6 +256,7 @@ impl Schedule {
 
     /// Leaves, and reports.
     fn finish(&mut self, ticket: Ticket) {
+        self.note_reuse(ticket);
         let entry = self.requests.get_mut(&ticket);
         let account = entry.map(|entry| std::mem::take(&mut entry.account));
         self.parting.push((ticket, account.unwrap_or_default()));

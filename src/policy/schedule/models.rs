@@ -7,6 +7,7 @@
 use super::devices::Presence;
 use super::seats::Seats;
 use super::stages::{Hop, Load, Stages};
+use super::warmth::Warmth;
 use super::{Action, Schedule, StageId, Ticket};
 use crate::api::{DeviceId, Error};
 use crate::policy::Plan;
@@ -20,6 +21,7 @@ pub(super) struct Placed {
     phase: Phase,
     pub stages: Stages,
     pub seats: Seats,
+    pub warmth: Warmth,
     /// Load it although no request waits for it.
     pub wanted: bool,
     pub recovering: bool,
@@ -56,6 +58,7 @@ impl Placed {
             phase: Phase::Stale,
             stages: Stages::default(),
             seats: Seats::default(),
+            warmth: Warmth::default(),
             wanted: true,
             recovering: false,
             proven: false,

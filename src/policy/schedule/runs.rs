@@ -74,6 +74,7 @@ impl Schedule {
         if entry.trial.is_none() && sequence.length() < reusable {
             let matched = self.store.catch_up(sequence, &tokens[..reusable]);
             if matched > entry.reached {
+                entry.seen_before = entry.seen_before.max(matched);
                 entry.landmarks.looked_up(sequence.length(), matched);
             }
             entry.account.report.cached += sequence.length().saturating_sub(entry.reached);

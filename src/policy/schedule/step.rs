@@ -104,7 +104,8 @@ impl Schedule {
     fn groups(&self) -> Vec<(ModelId, Vec<Ticket>)> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (ticket, entry) in self.requests.iter().take(self.max_running) {
-            if !entry.sampling && entry.sequence.length() < entry.job.tokens.len() {
+            let waits = entry.sampling || self.models[&entry.job.model].warmth.holds_up(entry);
+            if !waits && entry.sequence.length() < entry.job.tokens.len() {
                 groups
                     .entry((entry.job.model, entry.trial.map(|_| *ticket)))
                     .or_default()

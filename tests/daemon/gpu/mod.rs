@@ -19,4 +19,5 @@ mod self_test;
 mod sleep;
 mod supervision;
 mod unusable;
+mod warm_start;
 mod wrong_numbers;

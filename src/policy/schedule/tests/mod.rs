@@ -134,6 +134,7 @@ fn models_take_turns_unless_one_has_a_more_urgent_request() {
                 tokens: vec![5000; 2000],
                 scoring: false,
                 turns: Vec::new(),
+                keepable: 0,
             },
         ));
         assert_eq!(

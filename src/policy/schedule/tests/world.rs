@@ -187,6 +187,7 @@ impl World {
             tokens,
             scoring: false,
             turns: turns.to_vec(),
+            keepable: 0,
         };
         self.tell(Notice::Submit(ticket, job));
     }
@@ -299,6 +300,9 @@ impl World {
                     | Action::Lower(..)
                     | Action::Settled(_)
                     | Action::Warn(..)
+                    | Action::Restore(_)
+                    | Action::Save(_)
+                    | Action::StartPause(_)
                     | Action::StartGrace { .. } => {}
                 }
             }

@@ -8,8 +8,10 @@ use std::time::Duration;
 pub const TICK: Duration = Duration::from_millis(500);
 /// A driver that wakes its cards can take this many seconds, and shows no progress meanwhile.
 const DRIVER_START: u32 = 60;
-/// An idle worker is asked for a sign of life this often, so that a request finds a sound one.
-const PING_EVERY: u32 = 4;
+/// An idle worker is asked for a sign of life, so that a request finds a sound one. The rests between
+/// double, since each ping wakes a machine that has nothing else to do.
+const FIRST_REST: Duration = Duration::from_secs(2);
+const LONGEST_REST: Duration = Duration::from_secs(30);
 /// A step may be silent for this many times as long as the last of its kind was.
 const SLACK: u32 = 10;
 
@@ -20,6 +22,7 @@ pub struct Watchdog {
     /// The oldest first.
     unanswered: VecDeque<Task>,
     quiet_ticks: u32,
+    rest: Duration,
     /// The longest silence of the task in hand, and of the last finished step of each kind. A
     /// silence may start just before a tick, so its first does not count.
     longest: u32,
@@ -62,6 +65,7 @@ impl Watchdog {
             progress: 0,
             unanswered: VecDeque::new(),
             quiet_ticks: 0,
+            rest: FIRST_REST,
             longest: 0,
             in_generation: 0,
             in_prompt: 0,
@@ -72,7 +76,19 @@ impl Watchdog {
         if self.unanswered.is_empty() {
             (self.quiet_ticks, self.longest) = (0, 0);
         }
+        if matches!(task, Task::Generate | Task::Prompt) {
+            self.rest = FIRST_REST;
+        }
         self.unanswered.push_back(task);
+    }
+
+    /// How long the next tick may take.
+    pub fn pace(&self) -> Duration {
+        if self.unanswered.is_empty() {
+            self.rest
+        } else {
+            TICK
+        }
     }
 
     pub fn answered(&mut self) {
@@ -98,7 +114,10 @@ impl Watchdog {
         self.quiet_ticks = if moved { 0 } else { self.quiet_ticks + 1 };
         self.longest = self.longest.max(self.quiet_ticks.saturating_sub(1));
         match self.unanswered.front().map(|task| self.limit(*task)) {
-            None if self.quiet_ticks >= PING_EVERY => Verdict::Ping,
+            None => {
+                self.rest = LONGEST_REST.min(2 * self.rest);
+                Verdict::Ping
+            }
             Some(patience) if TICK * self.quiet_ticks >= patience => Verdict::Hung(patience),
             _ => Verdict::Fine,
         }
@@ -173,12 +192,17 @@ mod tests {
     }
 
     #[test]
-    fn an_idle_worker_is_pinged() {
+    fn an_idle_worker_is_pinged_ever_more_seldom() {
         let mut watchdog = Watchdog::new(5);
-        let verdicts: Vec<_> = (0..PING_EVERY).map(|_| watchdog.tick(0)).collect();
-        assert_eq!(
-            verdicts,
-            [Verdict::Fine, Verdict::Fine, Verdict::Fine, Verdict::Ping]
-        );
+        for seconds in [2, 4, 8, 16, 30, 30] {
+            assert_eq!(watchdog.pace().as_secs(), seconds);
+            assert_eq!(watchdog.tick(0), Verdict::Ping);
+            watchdog.asked(Task::Ordinary);
+            assert_eq!(watchdog.pace(), TICK);
+            watchdog.answered();
+        }
+        watchdog.asked(Task::Generate);
+        watchdog.answered();
+        assert_eq!(watchdog.pace(), FIRST_REST);
     }
 }

@@ -6,13 +6,14 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ractor::ActorRef;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::Message;
@@ -27,6 +28,7 @@ type Frame = (Vec<u8>, Vec<Arc<File>>);
 pub struct Link {
     /// The scheduler has one step under way at a time, so little can pile up here.
     outgoing: mpsc::UnboundedSender<Frame>,
+    pace: watch::Sender<Duration>,
     _tasks: JoinSet<()>,
 }
 
@@ -41,22 +43,38 @@ impl Link {
         let mut tasks = JoinSet::new();
         tasks.spawn(write_orders(writer, frames));
         tasks.spawn(read_answers(reader, actor.clone()));
-        let actor = actor.clone();
-        tasks.spawn(async move {
-            // Sleeping between ticks, where an interval would catch up, keeps a pause from counting.
-            while actor.cast(Message::Tick).is_ok() {
-                tokio::time::sleep(TICK).await;
-            }
-        });
+        let (pace, paces) = watch::channel(TICK);
+        tasks.spawn(tick(actor.clone(), paces));
         Ok(Self {
             outgoing,
+            pace,
             _tasks: tasks,
         })
+    }
+
+    /// Sets the time between ticks. A change starts the wait anew.
+    pub fn set_pace(&self, new: Duration) {
+        self.pace
+            .send_if_modified(|pace| std::mem::replace(pace, new) != new);
     }
 
     pub fn send(&self, order: &Order, files: Vec<Arc<File>>) {
         // If the socket has broken, the reader reports it.
         let _ = self.outgoing.send((frame(order), files));
+    }
+}
+
+/// Sleeping between ticks, where an interval would catch up, keeps a pause from counting.
+async fn tick(actor: ActorRef<Message>, mut paces: watch::Receiver<Duration>) {
+    loop {
+        let pace = *paces.borrow_and_update();
+        let goes_on = match tokio::time::timeout(pace, paces.changed()).await {
+            Ok(changed) => changed.is_ok(),
+            Err(_) => actor.cast(Message::Tick).is_ok(),
+        };
+        if !goes_on {
+            return;
+        }
     }
 }
 

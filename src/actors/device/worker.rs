@@ -80,6 +80,7 @@ impl Worker {
 
     pub fn ask(&mut self, order: &Order, files: Vec<Arc<File>>, task: Task) {
         self.watchdog.asked(task);
+        self.link.set_pace(self.watchdog.pace());
         self.link.send(order, files);
     }
 
@@ -102,6 +103,7 @@ impl Worker {
             Answer::News(_) => {}
             _ => self.watchdog.answered(),
         }
+        self.link.set_pace(self.watchdog.pace());
         if let Answer::Granted(granted) = answer
             && let Some(reply) = self.tries.pop_front()
         {

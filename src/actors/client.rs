@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::Engine;
 use super::request::{LogEntry, Task};
-use crate::api::{Code, Error, Event, Manage, Request, RequestId};
+use crate::api::{Code, Error, Event, Request, RequestId};
 
 /// Events that may wait for a client. Past this, the text of deltas is joined up instead.
 const EVENTS_BUFFERED: usize = 32;
@@ -121,14 +121,8 @@ impl Client {
                     "This op is taken only on Pilotlight's socket. Run the `pilotlight` command of that name on its machine.",
                 )))
             }
-            Ok(Request::Manage(Manage::Reload)) => {
-                let engine = self.engine.clone();
-                tokio::spawn(async move {
-                    let outcome = engine.reload().await;
-                    events
-                        .send(outcome.map_or_else(Event::Error, Event::Reloaded))
-                        .await
-                });
+            Ok(Request::Manage(order)) => {
+                drop(tokio::spawn(self.engine.clone().manage(order, events)))
             }
             Ok(Request::Work(work)) => {
                 self.recent.truncate(IDS_REMEMBERED - 1);

@@ -24,6 +24,7 @@ mod engine;
 mod engine_supervisor;
 mod front_end;
 mod loader;
+mod manage;
 mod models;
 mod pulse;
 mod reconfigure;

@@ -8,6 +8,7 @@ use super::blocking::off_task;
 use super::loader::{self, Catalog};
 use super::{Engine, scheduler};
 use crate::api::{Code, Description, Error, Listed, PullProgress};
+use crate::library::{ModelName, Progress, PullTerms};
 
 const MAX_PULLS: usize = 4;
 
@@ -45,11 +46,39 @@ impl Engine {
         name: String,
         progress: watch::Sender<PullProgress>,
     ) -> Result<(), Error> {
-        static PULLS: Semaphore = Semaphore::const_new(MAX_PULLS);
-
         let Some(name) = self.consult(move |it| it.missing(&name)).await? else {
             return Ok(());
         };
+        let report = move |news: Progress| {
+            if let Progress::Working {
+                task,
+                file,
+                done,
+                total,
+            } = news
+            {
+                let activity = format!("{task} {file}");
+                progress.send_replace(PullProgress {
+                    activity,
+                    done,
+                    total,
+                });
+            }
+        };
+        self.download(name, PullTerms::default(), report)
+            .await
+            .map(drop)
+    }
+
+    /// Fetches a model, or brings it up to date, and gives its full name.
+    pub(super) async fn download(
+        &self,
+        name: ModelName,
+        terms: PullTerms,
+        report: impl FnMut(Progress) + Send + 'static,
+    ) -> Result<String, Error> {
+        static PULLS: Semaphore = Semaphore::const_new(MAX_PULLS);
+
         let place = PULLS.try_acquire().map_err(|_| {
             let message =
                 format!("{MAX_PULLS} models are being pulled. Ask again when one has arrived.");
@@ -59,10 +88,10 @@ impl Engine {
         let loader = self.loader().clone();
         // It may take hours, and requests need the runtime's few blocking threads.
         let thread = std::thread::Builder::new().spawn(move || {
-            let pulled = catalog.pull(&name, |now| drop(progress.send_replace(now)));
+            let pulled = catalog.pull(&name, &terms, report);
             drop(place);
             if pulled.is_ok() {
-                loader.send(loader::Message::Arrived);
+                loader.send(loader::Message::LibraryChanged);
             }
             let _ = reply.send(pulled);
         });
@@ -73,7 +102,7 @@ impl Engine {
         }
     }
 
-    async fn consult<T: Send + 'static>(
+    pub(super) async fn consult<T: Send + 'static>(
         &self,
         question: impl FnOnce(&Catalog) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {

@@ -5,7 +5,9 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Checkup, DeviceId, Error, Layout, Reloaded, RequestId, Status, ToolCall};
+use super::{
+    Checkup, DeviceId, Error, Inventory, Layout, Reloaded, RequestId, Status, Task, ToolCall,
+};
 
 /// An event with the id of the request that it answers: one line on the socket, or one MQTT
 /// message.
@@ -48,12 +50,38 @@ pub enum Event {
     Cancelled,
     Forgotten,
     Reloaded(Reloaded),
+    Library {
+        #[serde(flatten)]
+        inventory: Inventory,
+        /// The daemon's config file.
+        config: Option<String>,
+    },
+    /// How far a pull has come with one file, in bytes.
+    Progress {
+        task: Task,
+        file: String,
+        done: u64,
+        total: u64,
+    },
+    /// News of a pull.
+    Note {
+        message: String,
+    },
+    Pulled {
+        model: String,
+    },
+    Removed {
+        message: String,
+    },
 }
 
 impl Event {
     /// Whether this event ends its request. Exactly one does.
     pub fn is_last(&self) -> bool {
-        !matches!(self, Self::Delta(_))
+        !matches!(
+            self,
+            Self::Delta(_) | Self::Progress { .. } | Self::Note { .. }
+        )
     }
 }
 

@@ -27,8 +27,8 @@ pub use error::{Code, Error};
 pub use event::{Delta, Done, Event, Finish, Reply, Scores, Timing, Usage};
 pub use fields::{Fields, wrong};
 pub use layout::{DeviceLayout, Fallback, Layout, StageLayout};
-pub use manage::{Manage, Reloaded};
-pub use models::{Description, Listed, PullProgress};
+pub use manage::{Manage, Pull, Reloaded, Secret};
+pub use models::{Description, Entry, Inventory, Listed, PullProgress, Task};
 pub use request::{Generate, Input, Priority, Purpose, Request, Work};
 pub use sampling::{PartialSampling, Sampling};
 pub use status::{

@@ -45,11 +45,14 @@ pub(super) fn read_request(fields: &mut Fields, bytes: usize) -> Result<Request,
             return Ok(Request::Forget(read_session(fields)?.ok_or_else(missing)?));
         }
         Some("cancel") => return Ok(Request::Cancel),
+        Some("list") => return Ok(Request::Manage(Manage::List)),
+        Some("pull") => return Manage::read_pull(fields).map(Request::Manage),
+        Some("rm") => return Manage::read_removal(fields).map(Request::Manage),
         Some("reload") => return Ok(Request::Manage(Manage::Reload)),
         Some(other) => {
             let ops = [
                 "status", "plan", "restart", "cancel", "forget", "render", "score", "doctor",
-                "reload",
+                "reload", "list", "pull", "rm",
             ];
             return Err(Error::bad_request(format!(
                 "There is no op \"{}\".{} Use one of {}, or leave it out to ask a question.",

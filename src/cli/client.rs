@@ -54,6 +54,10 @@ impl Target {
         self.socket.is_some() || self.settings.are_given()
     }
 
+    pub fn names_config(&self) -> bool {
+        self.settings.name_a_file()
+    }
+
     /// Where to look for the daemon without a config.
     pub fn usual_sockets(&self) -> Vec<PathBuf> {
         match &self.socket {

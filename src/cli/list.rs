@@ -2,10 +2,12 @@
 
 use std::io::{self, Write};
 
+use serde_json::json;
+
 use super::Outcome;
-use super::settings::Settings;
-use crate::api::Bytes;
-use crate::library::{Entry, Footprint, Library};
+use super::client::{Target, unexpected};
+use super::place::Place;
+use crate::api::{Bytes, Entry, Event, Inventory};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,27 +15,32 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    settings: Settings,
+    target: Target,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let library = Library::new(&args.settings.load()?.state_dir());
-    let (entries, unreadable) = (library.list()?, library.unreadable()?);
+    let Inventory {
+        models: entries,
+        notes,
+        ..
+    } = match Place::find(&args.target)? {
+        Place::Local(library, _) => library.inventory()?,
+        Place::Daemon(mut daemon) => match daemon.exchange(json!({"op": "list"}), |_| Ok(()))? {
+            Event::Library { inventory, .. } => inventory,
+            other => return Err(unexpected(other)),
+        },
+    };
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&entries)?)?;
     } else if !entries.is_empty() {
         write!(io::stdout(), "{}", table(&entries))?;
-    } else if unreadable.is_empty() {
+    } else if notes.is_empty() {
         eprintln!(
             "The library is empty. Add a model with `pilotlight pull OWNER/REPO`, or with one of the names that `pilotlight aliases` shows."
         );
     }
-    for (repo, error) in unreadable {
-        eprintln!("{repo} is left out. {}", error.message);
-    }
-    for Footprint { name, bytes } in library.unfinished()? {
-        let bytes = Bytes(bytes);
-        eprintln!("{name} is unfinished, at {bytes}. `pull` goes on with it, and `rm` clears it.");
+    for note in notes {
+        eprintln!("{note}");
     }
     Ok(())
 }

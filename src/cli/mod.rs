@@ -11,6 +11,7 @@ mod doctor;
 mod greeting;
 mod list;
 mod man_pages;
+mod place;
 mod plan;
 mod pull;
 mod reload;

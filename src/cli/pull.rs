@@ -3,11 +3,14 @@
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use serde_json::json;
 
 use super::Outcome;
-use super::settings::Settings;
-use crate::api::Bytes;
-use crate::library::{Entry, Library, ModelName, Progress, PullError, Task};
+use super::client::{Connection, Target, unexpected};
+use super::place::Place;
+use crate::api::{Bytes, Event, Task};
+use crate::config::Config;
+use crate::library::{Entry, Library, ModelName, Progress, PullError, PullTerms, default_to_pull};
 
 const BAR: &str = "{msg}\n{wide_bar} {bytes:>10}/{total_bytes} {bytes_per_sec:>12} {eta:>4}";
 /// Without a terminal, a file gets one line for each of this many parts.
@@ -15,24 +18,72 @@ const PLAIN_PARTS: u64 = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An alias, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf, or an address on huggingface.co
-    name: ModelName,
+    /// An alias, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf, or an address on huggingface.co [default: the configured model]
+    name: Option<ModelName>,
     /// Pull a model even if it is far larger than this machine's memory
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    settings: Settings,
+    target: Target,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let library = Library::new(&args.settings.load()?.state_dir());
-    let entry = if args.force {
-        let mut meter = Meter::default();
-        library.force_pull(&args.name, &mut |progress| meter.show(progress))?
-    } else {
-        pull_with_progress(&library, &args.name)?
+    let name = match Place::find(&args.target)? {
+        Place::Daemon(daemon) => pull_through(daemon, args)?,
+        Place::Local(library, config) => pull_into(&library, &config, args)?,
     };
-    Ok(writeln!(io::stdout(), "{}", entry.name)?)
+    Ok(writeln!(io::stdout(), "{name}")?)
+}
+
+fn pull_into(library: &Library, config: &Config, args: Args) -> Outcome<String> {
+    let name = (args.name).map_or_else(|| default_to_pull(config.model.as_deref()), Ok)?;
+    if !config.names_state_dir() && config.clone().of_service().state_dir().exists() {
+        say(&format!(
+            "This goes to your own library, {}, and not to the service's. For that one, start the service first.",
+            library.folder().display()
+        ));
+    }
+    let terms = PullTerms {
+        force: args.force,
+        ..PullTerms::default()
+    };
+    let mut meter = Meter::default();
+    let entry = library.pull_on(&name, &terms, &mut |progress| meter.show(progress))?;
+    Ok(entry.name)
+}
+
+/// Ctrl-C closes the connection, which is what stops the download.
+fn pull_through(mut daemon: Connection, args: Args) -> Outcome<String> {
+    let request = json!({
+        "op": "pull",
+        "model": args.name.map(|name| name.to_string()),
+        "force": args.force,
+        "token": std::env::var("HF_TOKEN").ok(),
+        "endpoint": std::env::var("HF_ENDPOINT").ok(),
+    });
+    let mut meter = Meter::default();
+    let show = |event| {
+        match event {
+            Event::Note { message } => meter.show(Progress::Note(&message)),
+            Event::Progress {
+                task,
+                ref file,
+                done,
+                total,
+            } => meter.show(Progress::Working {
+                task,
+                file,
+                done,
+                total,
+            }),
+            _ => {}
+        }
+        Ok(())
+    };
+    match daemon.exchange(request, show)? {
+        Event::Pulled { model } => Ok(model),
+        other => Err(unexpected(other)),
+    }
 }
 
 pub(super) fn pull_with_progress(library: &Library, name: &ModelName) -> Result<Entry, PullError> {

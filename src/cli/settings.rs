@@ -52,6 +52,10 @@ impl Settings {
         self.load_with(&[])
     }
 
+    pub fn name_a_file(&self) -> bool {
+        self.config.is_some()
+    }
+
     pub fn are_given(&self) -> bool {
         self.config.is_some() || self.state_dir.is_some() || !self.set.is_empty()
     }

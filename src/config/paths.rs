@@ -29,6 +29,11 @@ impl Config {
         self
     }
 
+    /// Whether [`Self::state_dir`] was chosen, and is not just the default.
+    pub fn names_state_dir(&self) -> bool {
+        self.state_dir.is_some() || from_env("STATE_DIRECTORY").is_some()
+    }
+
     /// The folder that holds the model library.
     pub fn state_dir(&self) -> PathBuf {
         let users = || Some(user_folder("XDG_DATA_HOME", ".local/share")?.join("pilotlight"));

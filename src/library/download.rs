@@ -128,6 +128,7 @@ impl<'a> Download<'a> {
             if position == total {
                 return Ok(());
             }
+            hub.check_wanted()?;
             let count = body.read(&mut buffer).map_err(Failure::passing)?;
             if count == 0 {
                 return Err(Failure::passing("the connection closed early"));

@@ -80,6 +80,8 @@ pub enum PullError {
          repeats, suspect a proxy, the disk or this machine's memory."
     )]
     Checksum(String),
+    #[error("The pull was stopped, since its client left. Pulling again goes on with it.")]
+    Stopped,
     #[error("{0} changed on the Hub while it was being fetched. Pull again.")]
     Changed(String),
     #[error(

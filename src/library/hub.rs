@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -13,6 +14,7 @@ use ureq::{Agent, Body};
 use super::error::{PullError, StoreError};
 use super::name::Repo;
 use super::progress::{Progress, Report};
+use super::pull::PullTerms;
 use crate::api::excerpt;
 use crate::config;
 
@@ -38,6 +40,7 @@ pub struct Hub {
     endpoint: String,
     origin: Uri,
     authorization: Option<HeaderValue>,
+    stop: Arc<AtomicBool>,
 }
 
 /// A successful answer, and where the redirects led.
@@ -80,7 +83,27 @@ impl Hub {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             origin,
             authorization,
+            stop: Arc::default(),
         })
+    }
+
+    pub fn on(mut self, terms: &PullTerms) -> Result<Self, PullError> {
+        if let Some(token) = &terms.token {
+            let header = HeaderValue::from_str(&format!("Bearer {}", token.0));
+            self.authorization = Some(header.map_err(|_| PullError::Environment {
+                variable: "HF_TOKEN",
+                wanted: "a token on one line",
+            })?);
+        }
+        self.stop = Arc::clone(&terms.stop);
+        Ok(self)
+    }
+
+    pub fn check_wanted(&self) -> Result<(), PullError> {
+        match self.stop.load(Ordering::Relaxed) {
+            true => Err(PullError::Stopped),
+            false => Ok(()),
+        }
     }
 
     pub fn listing_url(&self) -> String {
@@ -95,6 +118,7 @@ impl Hub {
 
     /// Asks for what `url` holds from byte `start` on. The server may send all of it instead.
     pub fn get(&self, url: &str, start: u64) -> Result<Answer, Failure> {
+        self.check_wanted()?;
         let mut uri = self.resolve(&self.origin, url)?;
         // Redirects are followed here, since ureq would pass the token to another port.
         for _ in 0..MAX_REDIRECTS {
@@ -305,6 +329,12 @@ fn token() -> Result<Option<String>, PullError> {
         wanted: "a token on one line",
     })?;
     Ok(Some(text.trim().to_owned()).filter(|token| !token.is_empty()))
+}
+
+/// Whether this process downloads from `address`.
+pub fn is_endpoint(address: &str) -> bool {
+    let own = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
+    (own.trim_end_matches('/')).eq_ignore_ascii_case(address.trim_end_matches('/'))
 }
 
 fn variable(name: &str) -> Option<String> {

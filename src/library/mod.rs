@@ -17,17 +17,19 @@ mod quant;
 mod runnable;
 mod store;
 
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::Path;
 
-use serde::Serialize;
-
-use crate::api::{self, Code, did_you_mean};
+pub use crate::api::Entry;
+use crate::api::{self, Bytes, Code, Inventory, did_you_mean};
 pub use alias::{ALIASES, Alias};
 pub use error::PullError;
+pub use hub::is_endpoint;
 use index::{Record, select};
 use name::NameError;
 pub use name::{ModelName, names_a_file};
-pub use progress::{Progress, Task};
+pub use progress::Progress;
+pub use pull::PullTerms;
 pub use runnable::obstacle;
 use store::{Shelf, Store, bytes_in};
 
@@ -37,18 +39,6 @@ const MAX_NAMES_SHOWN: usize = 24;
 #[derive(Clone, Debug)]
 pub struct Library {
     store: Store,
-}
-
-/// An installed model.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Entry {
-    /// `owner/repo:QUANT`, or `owner/repo/file.gguf` where the quant does not single it out.
-    pub name: String,
-    /// The GGUF file, or its first shard. A new version of the model gets a new path.
-    pub path: PathBuf,
-    pub bytes: u64,
-    /// Whether it was made here from safetensors.
-    pub converted: bool,
 }
 
 /// A model, or the start of one, and the room that it takes on the disk.
@@ -124,6 +114,29 @@ impl Library {
             );
         }
         Ok(downloads)
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.store.root()
+    }
+
+    pub fn inventory(&self) -> Result<Inventory, api::Error> {
+        let (models, unreadable) = (self.list()?, self.unreadable()?);
+        let mut notes = Vec::new();
+        for (repo, error) in unreadable {
+            notes.push(format!("{repo} is left out. {}", error.message));
+        }
+        for Footprint { name, bytes } in self.unfinished()? {
+            let bytes = Bytes(bytes);
+            notes.push(format!(
+                "{name} is unfinished, at {bytes}. `pull` goes on with it, and `rm` clears it."
+            ));
+        }
+        Ok(Inventory {
+            folder: self.folder().to_owned(),
+            models,
+            notes,
+        })
     }
 
     /// Deletes the unfinished download that `name` means, or else the model. A worker that has the
@@ -211,6 +224,32 @@ impl Footprint {
             name: record.name.clone(),
             bytes: bytes_in(&shelf.unfinished_folder(record)),
         }
+    }
+}
+
+impl fmt::Display for Removed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sized = |it: &Footprint| format!("{} ({})", it.name, Bytes(it.bytes));
+        match self {
+            Self::Model(model) => write!(f, "Removed {}.", sized(model)),
+            Self::Repo(repo) => write!(f, "Removed all of {}: its index was damaged.", sized(repo)),
+            Self::Download(download, model) => {
+                write!(f, "Cleared the unfinished download of {}.", sized(download))?;
+                model.iter().try_for_each(|name| {
+                    write!(f, " {name} stays installed; a second `rm` removes it.")
+                })
+            }
+        }
+    }
+}
+
+/// What a pull with no name fetches, given the config's `model`.
+pub fn default_to_pull(configured: Option<&str>) -> Result<ModelName, api::Error> {
+    match configured.filter(|name| !names_a_file(name)) {
+        Some(name) => Ok(name.parse()?),
+        None => Err(api::Error::bad_request(
+            "The config names no model that can be pulled. Name one; `pilotlight aliases` shows some.",
+        )),
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub(super) use crate::api::Task;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Progress<'a> {
     /// A sentence for the user: a retry, a wait, or something that the conversion changed.
@@ -13,13 +15,6 @@ pub enum Progress<'a> {
         done: u64,
         total: u64,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
-    Checking,
-    Downloading,
-    Converting,
 }
 
 pub(super) type Report<'a> = &'a mut dyn FnMut(Progress);

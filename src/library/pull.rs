@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::choice::{Source, choose};
 use super::error::{PullError, StoreError};
@@ -13,8 +15,19 @@ use super::name::{ModelName, Variant, file_name};
 use super::progress::{Progress, Report, Task};
 use super::store::{LockedShelf, bytes_in};
 use super::{Entry, Library, download, runnable};
+use crate::api::Secret;
 use crate::host::Memory;
 use crate::model::Problem;
+
+#[derive(Default)]
+pub struct PullTerms {
+    /// However large the model is for this machine's memory.
+    pub force: bool,
+    /// In place of this process's own.
+    pub token: Option<Secret>,
+    /// Setting it ends the download, and keeps what has arrived.
+    pub stop: Arc<AtomicBool>,
+}
 
 impl Library {
     /// Installs the model, or brings it up to date. What is here and unchanged is not fetched.
@@ -23,25 +36,16 @@ impl Library {
         name: &ModelName,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Entry, PullError> {
-        self.pull_within(name, Some(Memory::read().total), progress)
+        self.pull_on(name, &PullTerms::default(), progress)
     }
 
-    /// As [`Self::pull`], however large the model is for this machine's memory.
-    pub fn force_pull(
+    pub fn pull_on(
         &self,
         name: &ModelName,
-        progress: &mut dyn FnMut(Progress),
+        terms: &PullTerms,
+        report: &mut dyn FnMut(Progress),
     ) -> Result<Entry, PullError> {
-        self.pull_within(name, None, progress)
-    }
-
-    fn pull_within(
-        &self,
-        name: &ModelName,
-        memory: Option<u64>,
-        report: Report,
-    ) -> Result<Entry, PullError> {
-        let trouble = match self.pull_once(name, memory, report) {
+        let trouble = match self.pull_once(name, terms, report) {
             // The file may have changed since it was listed, or a power cut may have spoilt the
             // part that was kept. Starting from a new listing mends both.
             Err(PullError::Checksum(file)) => format!("{file} does not match its checksum"),
@@ -51,17 +55,17 @@ impl Library {
         report(Progress::Note(&format!(
             "{trouble}. Fetching it once more."
         )));
-        self.pull_once(name, memory, report)
+        self.pull_once(name, terms, report)
     }
 
     fn pull_once(
         &self,
         name: &ModelName,
-        memory: Option<u64>,
+        terms: &PullTerms,
         report: Report,
     ) -> Result<Entry, PullError> {
         let shelf = self.store.shelf(&name.repo)?;
-        let mut hub = Hub::from_env(name.repo.clone())?;
+        let mut hub = Hub::from_env(name.repo.clone())?.on(terms)?;
         let files = listing::list(&mut hub, report)?;
         let choice = choose(name, &files)?;
         let (id, source) = match &choice.source {
@@ -95,7 +99,7 @@ impl Library {
             hub,
             locked,
             record,
-            memory,
+            memory: (!terms.force).then(|| Memory::read().total),
             report,
         };
         pull.run(&choice.source)

@@ -41,6 +41,10 @@ impl Store {
         Self { root }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn shelf(&self, repo: &Repo) -> Result<Shelf, StoreError> {
         self.has_format()?;
         let folder = repo.to_string().to_ascii_lowercase();

@@ -23,18 +23,20 @@ fn a_user_who_may_not_use_the_socket_is_told_the_group() {
         0
     );
     fs::set_permissions(daemon.home.path(""), Permissions::from_mode(0o755)).unwrap();
-    let (status, _, error) = finish(
-        daemon
-            .home
-            .command(binary)
-            .args(["ask", "hi"])
-            .uid(NOBODY)
-            .gid(NOBODY),
-    );
-    assert!(
-        status == 1 && error.contains("Join the group root"),
-        "{error}"
-    );
+    for words in [&["ask", "hi"][..], &["list"], &["rm", "Acme/Chat"]] {
+        let (status, _, error) = finish(
+            daemon
+                .home
+                .command(&binary)
+                .args(words)
+                .uid(NOBODY)
+                .gid(NOBODY),
+        );
+        assert!(
+            status == 1 && error.contains("Join the group root"),
+            "{error}"
+        );
+    }
 }
 
 /// A daemon that sees this much available memory, in a mount namespace of its own.

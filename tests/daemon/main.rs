@@ -19,6 +19,10 @@ mod forms;
 mod gpu;
 mod harness;
 mod http;
+#[expect(dead_code, reason = "the tests of `pull` use the rest")]
+#[path = "../pull/hub.rs"]
+mod hub;
+mod library;
 mod pty;
 mod quantize;
 mod reference;

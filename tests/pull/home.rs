@@ -18,6 +18,8 @@ pub struct Home {
     pub state: TempDir,
     /// All that commands have for an environment.
     pub variables: Vec<(String, String)>,
+    /// Whether commands are given the state folder, and a socket on which nothing answers.
+    pub names_places: bool,
 }
 
 /// A command that is killed if the test does not wait for it.
@@ -34,6 +36,7 @@ impl Home {
         Self {
             state: tempfile::tempdir().unwrap(),
             variables: vec![("HF_ENDPOINT".into(), hub.url.clone())],
+            names_places: true,
         }
     }
 
@@ -43,11 +46,13 @@ impl Home {
     }
 
     pub fn start(&self, arguments: &[&str]) -> Running {
-        let child = Command::new(env!("CARGO_BIN_EXE_pilotlight"))
-            .args(arguments)
-            .arg("--state-dir")
-            .arg(self.state.path())
-            .env_clear()
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pilotlight"));
+        command.args(arguments).env_clear();
+        if self.names_places {
+            command.arg("--state-dir").arg(self.state.path());
+            command.env("PILOTLIGHT_SOCKET", self.state.path().join("no-daemon"));
+        }
+        let child = command
             .env("CUDA_VISIBLE_DEVICES", "")
             .envs(self.variables.iter().cloned())
             .stdout(Stdio::piped())
@@ -126,6 +131,11 @@ impl Running {
     pub fn first_note(&mut self) -> String {
         let stderr = self.0.as_mut().unwrap().stderr.as_mut().unwrap();
         BufReader::new(stderr).lines().next().unwrap().unwrap()
+    }
+
+    pub fn kill(mut self) -> Ended {
+        self.0.as_mut().unwrap().kill().unwrap();
+        self.wait()
     }
 
     pub fn wait(mut self) -> Ended {

@@ -14,4 +14,5 @@ mod library;
 mod over_http;
 mod reference;
 mod requests;
+mod through_daemon;
 mod updates;

@@ -71,6 +71,7 @@ mod with_hub {
             let models =
                 env::var("PILOTLIGHT_TEST_MODELS").expect("PILOTLIGHT_TEST_MODELS is not set");
             let home = Home {
+                names_places: true,
                 state: tempfile::tempdir().unwrap(),
                 variables: env::vars().collect(),
             };

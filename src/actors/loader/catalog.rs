@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 
 use super::source::{Finder, Source};
-use crate::api::{Code, Description, Error, Listed, PullProgress};
+use crate::api::{Code, Description, Error, Inventory, Listed};
 use crate::config::Config;
-use crate::library::{Alias, Library, ModelName, Progress, PullError, quant_in};
+use crate::library::{Alias, Library, ModelName, Progress, PullError, PullTerms, quant_in};
 use crate::model::gguf::{Gguf, shards_by_name};
 use crate::text::Template;
 
@@ -86,22 +86,37 @@ impl Catalog {
         }
     }
 
-    pub fn pull(&self, name: &ModelName, report: impl Fn(PullProgress)) -> Result<(), Error> {
+    pub fn inventory(&self) -> Result<Inventory, Error> {
+        self.library.inventory()
+    }
+
+    /// Says what was done.
+    pub fn remove(&self, name: &str) -> Result<String, Error> {
+        let has_default = || self.finder.is_configured(None) && self.finder.find(None).is_ok();
+        let had_default = has_default();
+        let mut done = self.library.remove(&name.parse()?)?.to_string();
+        if had_default && !has_default() {
+            done += " It is the default model, so the next request for it downloads it again. Set another in the config, and run `pilotlight reload`.";
+        }
+        log::info!(model = name; "{done}");
+        Ok(done)
+    }
+
+    /// Gives the model's full name.
+    pub fn pull(
+        &self,
+        name: &ModelName,
+        terms: &PullTerms,
+        mut report: impl FnMut(Progress),
+    ) -> Result<String, Error> {
         log::info!(model:% = name; "Pulling {name}, as a client asked.");
-        let pulled = self.library.pull(name, &mut |progress| match progress {
-            Progress::Note(note) => log::info!(model:% = name; "{note}"),
-            Progress::Working {
-                task,
-                file,
-                done,
-                total,
-            } => report(PullProgress {
-                activity: format!("{task} {file}"),
-                done,
-                total,
-            }),
+        let pulled = self.library.pull_on(name, terms, &mut |progress| {
+            if let Progress::Note(note) = progress {
+                log::info!(model:% = name; "{note}");
+            }
+            report(progress);
         });
-        pulled.map(drop).map_err(|error| {
+        pulled.map(|entry| entry.name).map_err(|error| {
             log::warn!(model:% = name; "{error}");
             let code = match error {
                 PullError::NoRepo { .. } | PullError::NoChoice { .. } | PullError::NoModel(_) => {

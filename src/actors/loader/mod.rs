@@ -48,8 +48,8 @@ pub enum Message {
     Place(Arc<Weights>, Ceilings),
     /// A model's plan will not change before it is used.
     Settled(ModelId),
-    /// A client has pulled a model, which may be the configured one.
-    Arrived,
+    /// A client has pulled or removed a model, which may be the configured one.
+    LibraryChanged,
     Preload,
     Preloading(Result<Source, Error>),
     Surveyed(Survey),
@@ -59,7 +59,7 @@ pub enum Message {
     Loaded(Source, Result<Arc<Model>, Error>),
     Reconfigure(Box<Wiring>),
     /// With whether the configured model is then to be loaded.
-    Reviewed(review::Verdicts, bool),
+    Reviewed(Result<review::Review, Error>, bool),
 }
 
 pub struct State {
@@ -136,8 +136,8 @@ impl Actor for Loader {
             Message::Held(reply) => drop(reply.send(state.held())),
             Message::Found(Ok(source), _, reply) => state.get(source, reply),
             Message::Found(Err(error), name, reply) => state.not_found(error, name, reply),
-            Message::Arrived if state.trouble.is_none() => {}
-            Message::Preload | Message::Arrived => state.preload(),
+            Message::LibraryChanged => state.review(false),
+            Message::Preload => state.preload(),
             Message::Preloading(found) => state.go_on_preloading(found),
             Message::Plan(name, reply) => state.read_for_plan(name, reply),
             Message::Read(Ok((source, weights)), reply) => state.show_plan(&source, weights, reply),
@@ -146,7 +146,8 @@ impl Actor for Loader {
             Message::Surveyed(survey) => state.surveyed(&survey),
             Message::Settled(model) => state.settled(model),
             Message::Reconfigure(wiring) => state.reconfigure(*wiring),
-            Message::Reviewed(verdicts, preload) => state.reviewed(verdicts, preload),
+            Message::Reviewed(Ok(review), preload) => state.reviewed(review, preload),
+            Message::Reviewed(Err(error), _) => log::warn!("{error}"),
             Message::Pulled(outcome) => state.pulled(&outcome),
             Message::Loaded(source, outcome) => state.loaded(source, outcome),
         }
@@ -194,8 +195,12 @@ impl State {
     }
 
     fn pulled(&mut self, outcome: &Result<(), Error>) {
+        // A reload may have chosen another model meanwhile.
+        let Some(waiting) = self.pulling.take() else {
+            return;
+        };
         self.report(outcome.as_ref().err());
-        for (name, reply) in self.pulling.take().unwrap_or_default() {
+        for (name, reply) in waiting {
             match outcome {
                 Ok(()) => self.find(name, reply),
                 Err(error) => drop(reply.send(Err(error.clone()))),

@@ -6,21 +6,30 @@ use crate::actors::Preload;
 use crate::actors::engine_supervisor::Wiring;
 use crate::api::{Code, Error};
 
-/// Each kept model, and what its name means by now.
-pub type Verdicts = Vec<(Source, Option<Source>)>;
+pub struct Review {
+    /// Each kept model, and what its name means by now.
+    verdicts: Vec<(Source, Option<Source>)>,
+    default: Result<Source, Error>,
+}
 
 impl State {
     pub(super) fn reconfigure(&mut self, wiring: Wiring) {
         let finder = Finder::new(&wiring.config, wiring.template.clone());
         let is_same = finder.is_like(&self.finder);
+        let has_new_default = wiring.config.model != self.wiring.config.model;
         (self.wiring, self.finder) = (wiring, finder);
+        // Requests need not wait for the download of a model that is no longer the default.
+        let waiting = self.pulling.take_if(|_| has_new_default);
+        for (name, reply) in waiting.unwrap_or_default() {
+            self.find(name, reply);
+        }
         if !is_same {
-            self.trouble = None;
+            self.trouble.take_if(|_| self.pulling.is_none());
             self.review(true);
         }
     }
 
-    /// With `preload`, the configured model is loaded afterwards.
+    /// With `preload`, the configured model is then loaded as at the start.
     pub(super) fn review(&mut self, preload: bool) {
         self.review_due = !self.loading.is_empty();
         let finder = self.finder.clone();
@@ -30,25 +39,35 @@ impl State {
                 let now = finder.find(Some(&source.name)).ok();
                 (source, now)
             });
-            Ok(verdicts.collect())
+            Ok(Review {
+                verdicts: verdicts.collect(),
+                default: finder.find(None),
+            })
         };
-        self.in_background(look, move |verdicts| {
-            Message::Reviewed(verdicts.unwrap_or_default(), preload)
-        });
+        self.in_background(look, move |review| Message::Reviewed(review, preload));
     }
 
-    pub(super) fn reviewed(&mut self, verdicts: Verdicts, preload: bool) {
-        for (source, now) in verdicts {
+    pub(super) fn reviewed(&mut self, review: Review, preload: bool) {
+        let mut lost_default = false;
+        for (source, now) in review.verdicts {
             if let Some(kept) = self.kept.iter_mut().find(|kept| kept.source == source) {
                 match now.filter(|now| *now == source) {
                     Some(now) => (kept.source, kept.outdated) = (now, false),
                     None => kept.outdated = true,
                 }
+                lost_default |= kept.outdated && kept.source.configured;
             }
         }
         self.drop_outdated();
-        if preload && self.finder.is_configured(None) && self.wiring.preload == Preload::Yes {
-            self.preload();
+        if !self.finder.is_configured(None) || self.wiring.preload == Preload::No {
+            return;
+        }
+        match review.default {
+            _ if preload => self.preload(),
+            Ok(_) if lost_default || self.trouble.is_some() => self.preload(),
+            // What was removed is not fetched again unasked.
+            Err(error) if self.pulling.is_none() => self.report(Some(&error)),
+            _ => {}
         }
     }
 

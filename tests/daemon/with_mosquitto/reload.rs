@@ -42,7 +42,7 @@ fn a_reply_is_delivered_once_across_a_new_connection() {
     let request = json!({"prompt": "Well?", "reply_to": "own/topic"});
     broker.publish("pilotlight/house/request", request, &[]);
     assert_eq!(own.event()["text"], "Yes.");
-    for op in ["reload"] {
+    for op in ["reload", "list", "pull"] {
         broker.publish(REQUEST, json!({"op": op}), &[]);
         assert_error(&replies.event(), "forbidden", "socket");
     }

@@ -5,6 +5,7 @@ use tokio::sync::oneshot;
 
 use super::{Engine, supervisor};
 
+#[derive(Clone)]
 pub struct Pulse {
     pub(super) root: ActorCell,
     pub(super) engine: Engine,

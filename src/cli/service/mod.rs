@@ -53,7 +53,10 @@ async fn feed_watchdog(pulse: &Pulse) -> Infallible {
         return pending().await;
     };
     loop {
-        if pulse.is_felt().await {
+        // As a task, the round stays on one thread. From here, each question would wake two.
+        let pulse = pulse.clone();
+        let round = tokio::spawn(async move { pulse.is_felt().await });
+        if round.await.unwrap_or(false) {
             systemd::feed_watchdog();
         }
         // So two rounds in a row may meet an actor that is being restarted.

@@ -22,6 +22,13 @@ fn cargo(arguments: &[&str]) -> Command {
 static BUILDING: Mutex<()> = Mutex::new(());
 
 fn install(home: &Path) -> Command {
+    // Each run builds Pilotlight from another place, so the old builds would pile up.
+    let built = fs::read_dir(format!("{SCRATCH}/installs/debug/deps"));
+    for file in built.into_iter().flatten().flatten() {
+        if file.file_name().to_string_lossy().contains("pilotlight") {
+            fs::remove_file(file.path()).unwrap();
+        }
+    }
     let mut cargo = cargo(&["install", "--debug"]);
     // A tiny model can do without, and optimising the kernels would take most of the time.
     cargo.args([

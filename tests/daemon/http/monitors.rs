@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::web::{ANY_PORT, Web, chat};
-use crate::harness::{Daemon, wait_for};
+use crate::harness::{Daemon, ROOMY, endless, signal, wait_for};
 
 const BROWSER: &str = "Accept: text/html,application/xhtml+xml,*/*;q=0.8";
 
@@ -27,6 +28,19 @@ fn a_strict_probe_fails_while_the_service_is_degraded() {
     let body: Value = serde_json::from_str(&strict.text()).unwrap();
     assert_eq!(body, broken.get("/health").json());
     assert_eq!(body["status"], "degraded");
+}
+
+#[test]
+fn a_daemon_that_finishes_its_last_answers_is_down() {
+    let web = Web::talking(&[ROOMY, ["--set", "limits.stop_grace=170s"]].concat());
+    let mut last = web.daemon.begin(&endless("a."));
+    last.event();
+    signal(web.daemon.process.0.id(), Signal::TERM);
+    let reply = wait_for("the probe to fail", || {
+        Some(web.get("/health")).filter(|reply| reply.status == 503)
+    });
+    let body: Value = serde_json::from_str(&reply.text()).unwrap();
+    assert_eq!(body["status"], "down");
 }
 
 #[test]

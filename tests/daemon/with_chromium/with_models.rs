@@ -11,6 +11,7 @@ use crate::http::web::{ANY_PORT, Web};
 use crate::tiny::Tiny;
 
 const LAYERS: usize = 30;
+const ON_CARD: usize = 21;
 
 /// Every answer comes while the card is away, so no speed on the page is the simulator's.
 #[test]
@@ -20,11 +21,18 @@ fn smollm2_answers_while_its_card_is_away() {
     let rig = Rig::new("sm_70:1024", &Tiny::babbling());
     let model = rig.home.path("SmolLM2-135M-Instruct.gguf");
     std::fs::copy(Path::new(&models).join("smol-Q8_0.gguf"), &model).unwrap();
-    let arguments = ["--model", model.to_str().unwrap()];
-    let web = Web::of(rig.serve(&[ANY_PORT, arguments].concat()));
+    let split = format!("devices.use=cuda:0={ON_CARD},cpu={}", LAYERS - ON_CARD);
+    let whole = [&["cuda:0"; ON_CARD][..], &["cpu"; LAYERS - ON_CARD]].concat();
+    let arguments = [
+        ANY_PORT,
+        ["--model", model.to_str().unwrap()],
+        ["--context", "1024"],
+        ["--set", &split],
+    ];
+    let web = Web::of(rig.serve(arguments.as_flattened()));
     let browser = open(&web);
     browser.prefer("dark");
-    wait_for_lanes(&browser, &["cuda:0"; LAYERS]);
+    wait_for_lanes(&browser, &whole);
 
     break_card(&web.daemon, 0);
     wait_for_lanes(&browser, &["cpu"; LAYERS]);
@@ -33,18 +41,18 @@ fn smollm2_answers_while_its_card_is_away() {
         assert_eq!(web.daemon.ask(request)["devices"], json!(["cpu"]));
     }
     let questions = [
-        "What is the capital of France?",
         "In one sentence, what is a home server good for?",
+        "Suggest a short name for mine.",
     ];
     for question in questions {
         assert!(!converse(&browser, question).is_empty());
         assert_says(browser.text(".answer:last-child .figures"), "on cpu");
-        assert_says(browser.text(".answer:last-child .note"), "cuda:0");
+        let notes = browser.each(".answer:last-child .note", "it.textContent");
+        assert_says(json!(notes), "cuda:0");
     }
 
     set_fault(&web.daemon.home, 0, "");
-    web.daemon.ask(json!({"op": "restart", "device": "cuda:0"}));
-    wait_for_lanes(&browser, &["cuda:0"; LAYERS]);
+    wait_for_lanes(&browser, &whole);
     browser.wait_for_text("#state", "All is well");
     browser.photograph("page");
 }

@@ -31,6 +31,9 @@ fn the_state_is_retained_changes_sparingly_and_returns_to_a_broker_that_forgot_i
 
     let retained = broker.subscribe(STATE).event();
     assert!(is_final(&retained) && retained["models"][0]["name"] == "tiny");
+    for restless in ["uptime", "memory", "attention_state"] {
+        assert!(retained.get(restless).is_none() && daemon.status().get(restless).is_some());
+    }
     broker.start();
     assert!(is_final(&broker.subscribe(STATE).event()));
 }

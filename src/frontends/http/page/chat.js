@@ -10,6 +10,8 @@ const [log, box, models] = ["log", "message", "model"].map(byId);
 let messages = [];
 /** Stops the answer that is under way, if one is. */
 let running = null;
+/** The reader has not scrolled away from the end of the conversation. */
+let isAtEnd = true;
 
 export async function listModels() {
   try {
@@ -25,11 +27,8 @@ export async function listModels() {
   }
 }
 
-/** Follows the end of the conversation, unless the reader has scrolled away from it. */
-function keepingEnd(change) {
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 48;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+function keepToEnd() {
+  if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
 class Answer {
@@ -45,15 +44,15 @@ class Answer {
   }
 
   add({ content = "", thinking = "" }) {
-    keepingEnd(() => {
-      this.text.appendData(content);
-      this.thinking.appendData(thinking);
-      this.fold.hidden = !this.thinking.length;
-    });
+    this.text.appendData(content);
+    this.thinking.appendData(thinking);
+    this.fold.hidden = !this.thinking.length;
+    keepToEnd();
   }
 
   end(...remarks) {
-    keepingEnd(() => this.element.append(...remarks));
+    this.element.append(...remarks);
+    keepToEnd();
     this.element.setAttribute("aria-busy", false);
   }
 }
@@ -67,8 +66,13 @@ function remarksOn(done) {
   ];
   const troubles = [done.recoveries && `survived ${count(done.recoveries, "fault")}`, done.degraded && "degraded"];
   const spans = (name, texts) => texts.filter(Boolean).map((text) => make(name, text));
-  const notes = (done.notes ?? []).map((note) => make("p.note", note));
-  return [make("p.figures", spans("span", figures), spans("span.trouble", troubles)), ...notes];
+  return [make("p.figures", spans("span", figures), spans("span.trouble", troubles)), ...(done.notes ?? []).map(note)];
+}
+
+/** Its first sentence says what happened. The rest is folded away. */
+function note(text) {
+  const [, what, why] = text.match(/^(.+?\.) (.+)$/s) ?? [];
+  return why ? make("details.note", make("summary", what), make("p", why)) : make("p.note", text);
 }
 
 /** Gives the last line of the answer. */
@@ -85,7 +89,8 @@ async function stream(conversation, answer, signal) {
 async function send(content) {
   const [conversation, question, answer] = [messages, { role: "user", content }, new Answer()];
   log.append(withAttributes(make("article.question", content), { "aria-label": "You", dir: "auto" }), answer.element);
-  log.scrollTop = log.scrollHeight;
+  isAtEnd = true;
+  keepToEnd();
   setRunning(new AbortController());
   const { signal } = running;
   try {
@@ -96,6 +101,7 @@ async function send(content) {
       answer.end(withAttributes(make("p.error", why), { role: "alert" }));
       // The turn is no part of the conversation, so it is offered again.
       if (!box.value) write(content);
+      if (error.status === 401) document.dispatchEvent(new Event("keyrefused"));
       return;
     }
     answer.end(make("p.figures", make("span", "Stopped")));
@@ -129,6 +135,10 @@ byId("composer").addEventListener("submit", (event) => {
   write("");
   send(content);
 });
+log.addEventListener("scroll", () => {
+  isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 48;
+});
+new ResizeObserver(keepToEnd).observe(log);
 box.addEventListener("input", fitBox);
 box.addEventListener("keydown", (event) => {
   if (event.isComposing) return;

@@ -15,7 +15,7 @@ class Chart {
   notes = make("div");
   element = make("figure", this.caption, this.picture, this.notes);
 
-  show(model, devices) {
+  show(model, devices, reasons) {
     const layers = model.stages.flatMap(({ device, layers, cpu_experts = 0 }) =>
       Array.from({ length: layers }, (_, index) => ({ device, isShared: index < cpu_experts })),
     );
@@ -40,11 +40,13 @@ class Chart {
     const experts = model.stages
       .filter((stage) => stage.cpu_experts)
       .map((stage) => `The CPU runs the experts of ${count(stage.cpu_experts, "layer")} of ${stage.device}.`);
-    fill(this.notes, [...experts, ...(model.notes ?? [])].map((note) => make("p.note", note)));
+    // The reasons are at the top of the page, and a note may quote them whole.
+    const notes = (model.notes ?? []).map((note) => reasons.reduce((rest, it) => rest.replace(it, ""), note).trim());
+    fill(this.notes, [...experts, ...notes].map((note) => note && make("p.note", note)));
   }
 }
 
-export function showLayers({ models, devices }) {
+export function showLayers({ models, devices, reasons }) {
   for (const [name, chart] of charts) {
     if (models.some((model) => model.name === name)) continue;
     chart.element.remove();
@@ -55,7 +57,7 @@ export function showLayers({ models, devices }) {
       charts.set(model.name, new Chart());
       byId("layers").append(charts.get(model.name).element);
     }
-    charts.get(model.name).show(model, devices);
+    charts.get(model.name).show(model, devices, reasons);
   }
   byId("no-layers").hidden = models.length > 0;
 }

@@ -11,14 +11,15 @@ const HAPPENINGS = {
 };
 
 export function showMachine(status, speeds, now) {
-  fill(byId("devices"), status.devices.map(device));
+  fill(byId("devices"), status.devices.map((it) => device(it, status.reasons)));
   fill(byId("memory"), memory(status));
   fill(byId("speed"), speeds.length ? speed(speeds, now) : make("p.quiet", "Each answer will leave a bar here."));
   const incidents = status.history.map((it) => incident(it, now)).reverse();
   fill(byId("history"), incidents.length ? incidents : make("li.quiet", "None since the service started."));
 }
 
-function device({ id, name, state, reason, kernels, threads, restarts, upload, next_try }) {
+function device({ id, name, state, reason, kernels, threads, restarts, upload, next_try }, reasons) {
+  const isTold = reasons.some((it) => it.includes(reason));
   const facts = [
     kernels,
     threads && count(threads, "thread"),
@@ -31,7 +32,7 @@ function device({ id, name, state, reason, kernels, threads, restarts, upload, n
     make("code", id),
     make("div", make("strong", name), " ", make("span.quiet", facts.filter(Boolean).join(" · "))),
     make("span.badge", capital(state)),
-    reason && make("p.note", `${capital(reason)}.`),
+    reason && !isTold && make("p.note", reason),
   );
   return withAttributes(element, { "data-device": id });
 }
@@ -60,11 +61,13 @@ function speed(speeds, now) {
     const title = `${rate(tokens_per_second)} tokens/s on ${devices.join(" + ")}${degraded ? ", degraded" : ""}, ${when}`;
     return withAttributes(bar, { title, "data-device": devices[0] });
   });
+  const seconds = (Date.parse(now) - Date.parse(speeds[0].time)) / 1000;
+  const extent = `${count(speeds.length, "answer")} in ${span(Math.max(seconds, 60))}`;
   const summary = `${count(speeds.length, "answer")}, from ${rate(least)} to ${rate(most)} tokens a second`;
   return [
     make("p.latest", make("strong", rate(rates.at(-1))), make("span.quiet", ` tokens/s, ${ago(speeds.at(-1).time, now)}`)),
     withAttributes(make("div.bars", bars), { role: "img", "aria-label": summary }),
-    make("p.axis.quiet", make("span", `${count(speeds.length, "answer")}, the first ${ago(speeds[0].time, now)}`), make("span", `best ${rate(most)}`)),
+    make("p.axis.quiet", make("span", extent), make("span", `best ${rate(most)}`)),
   ];
 }
 
@@ -72,8 +75,8 @@ function incident({ time, device, what, reason, count: times }, now) {
   const when = withAttributes(make("time.quiet", ago(time, now)), { datetime: time, title: new Date(time).toLocaleString() });
   return make(
     `li.${what}`,
-    make("div", make("code", device), ` ${HAPPENINGS[what] ?? what}`, times > 1 && `, ${number(times)} times`),
+    make("div", make("code", device), ` ${HAPPENINGS[what] ?? what}`, times > 1 && ` ${number(times)} times`),
     when,
-    reason && make("p.note", `${capital(reason)}.`),
+    reason && make("p.note", reason),
   );
 }

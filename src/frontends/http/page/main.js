@@ -108,4 +108,5 @@ for (const button of views) {
 }
 
 document.addEventListener("visibilitychange", follow);
+document.addEventListener("keyrefused", follow);
 follow();

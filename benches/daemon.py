@@ -79,7 +79,9 @@ class Daemon:
                 return dict(device)
         raise BenchmarkError(f"The status does not list {name}.")
 
-    def wait_for(self, what: str, probe: Callable[[], T | None], seconds: float = 60) -> T:
+    def wait_for(
+        self, what: str, probe: Callable[[], T | None], seconds: float = 60, pause: float = 0.005
+    ) -> T:
         """Polls `probe` until it gives something true."""
         deadline = time.monotonic() + seconds
         while not (found := probe()):
@@ -87,7 +89,7 @@ class Daemon:
                 raise BenchmarkError(f"The daemon exited with status {code} before {what}.")
             if time.monotonic() > deadline:
                 raise BenchmarkError(f"{seconds} s passed before {what}.")
-            time.sleep(0.005)
+            time.sleep(pause)
         return found
 
     def worker(self, other_than: int | None = None) -> int:
@@ -112,6 +114,18 @@ class Daemon:
         stats = [process_stat(pid) for pid in (self.process.pid, self.worker())]
         return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
+    def listens(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as connection:
+            return connection.connect_ex(str(self.socket_path)) == 0
+
+    def first_token(self, request: dict[str, Any]) -> tuple[float, Event]:
+        """Asks as soon as the socket is there. Gives the `perf_counter` of the first event, and
+        the last event."""
+        self.wait_for("it listened", self.listens, pause=0.001)
+        events = self.events({**request, "stream": True})
+        first, arrival = next(events), time.perf_counter()
+        return arrival, [first, *events][-1]
+
     def has_model(self) -> bool:
         with suppress(FileNotFoundError, ConnectionRefusedError):
             return bool(self.ask({"op": "status"})["models"])
@@ -119,25 +133,16 @@ class Daemon:
 
 
 @contextmanager
-def serve(
-    model: Path | str, options: argparse.Namespace, under: Sequence[str | Path] = ()
+def launch(
+    arguments: Sequence[str | Path], options: argparse.Namespace, under: Sequence[str | Path] = ()
 ) -> Iterator[Daemon]:
-    """A daemon with `model` loaded and nothing cached. A failure ends the script, with its log.
-
-    It computes on the CPU, unless it runs `under` a command that provides cards.
-    """
+    """A daemon that has only just been started. A failure ends the script, with its log."""
     if not options.binary.is_file():
         raise SystemExit(f"There is no {options.binary}. Run: cargo build --release")
     with tempfile.TemporaryDirectory(prefix="pilotlight-bench-") as name:
         folder = Path(name)
         command = [*under, options.binary.resolve(), "serve", "--socket", folder / "socket"]
-        if isinstance(model, Path):
-            command += ["--model", model.resolve(), "--state-dir", folder / "state"]
-        else:
-            # A name is looked up in the library, which is in the usual state folder.
-            command += ["--model", model]
-        if not under:
-            command += ["--devices", "cpu"]
+        command += arguments
         if options.threads:
             command += ["--threads", str(options.threads)]
         for setting in options.set:
@@ -145,17 +150,38 @@ def serve(
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            daemon = Daemon(process, folder / "socket")
-            daemon.wait_for("the model was loaded", daemon.has_model, seconds=300)
-            daemon.worker()
-            yield daemon
+            yield Daemon(process, folder / "socket")
         except (BenchmarkError, OSError) as error:
             tail = (folder / "log").read_text(errors="replace").splitlines()[-20:]
             raise SystemExit("\n".join([str(error), "The daemon's log ends:", *tail])) from error
         finally:
             process.terminate()
             try:
-                process.wait(10)
+                process.wait(30)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+@contextmanager
+def serve(
+    model: Path | str, options: argparse.Namespace, under: Sequence[str | Path] = ()
+) -> Iterator[Daemon]:
+    """A daemon with `model` loaded and nothing cached.
+
+    It computes on the CPU, unless it runs `under` a command that provides cards.
+    """
+    with tempfile.TemporaryDirectory(prefix="pilotlight-bench-") as state:
+        arguments: list[str | Path]
+        if isinstance(model, Path):
+            arguments = ["--model", model.resolve(), "--state-dir", state]
+            arguments += ["--set", "cache.disk=0"]
+        else:
+            # A name is looked up in the library, which is in the usual state folder.
+            arguments = ["--model", model]
+        if not under:
+            arguments += ["--devices", "cpu"]
+        with launch(arguments, options, under) as daemon:
+            daemon.wait_for("the model was loaded", daemon.has_model, seconds=300)
+            daemon.worker()
+            yield daemon

@@ -38,6 +38,10 @@ fn a_simulated_gpu_computes_in_the_sandbox_and_its_loss_shows_in_the_status_line
     });
     machine.journal_entry("DEVICE=cuda:0 PRIORITY=4");
 
+    // The unit's filter must leave workers the means to confine themselves.
+    let journal = machine.run("journalctl -u pilotlight");
+    assert!(!journal.contains("cannot wholly give up"), "{journal}");
+
     machine.run("rm /srv/faults/0 && pilotlight restart cuda:0");
     wait_until("the card to be back", || {
         ask()["devices"] == json!(["cuda:0"])

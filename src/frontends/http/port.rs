@@ -79,6 +79,8 @@ impl Control {
             && let Some(old) = self.0.send_replace(port)
         {
             old.closing.send_replace(true);
+            // Ends the feeds of open pages, which would else keep their connections for ever.
+            old.rules.send_modify(|_| ());
         }
     }
 }

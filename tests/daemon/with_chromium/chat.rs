@@ -8,7 +8,7 @@ use super::proxy::Proxy;
 use super::{converse, open, url_of};
 use crate::gpu::rig::assert_says;
 use crate::harness::{Daemon, Home, ROOMY};
-use crate::http::web::{ANY_PORT, TEMPLATE, Web};
+use crate::http::web::{ANY_PORT, TEMPLATE, Web, talker};
 use crate::tiny::{FIRST_WORD, Key, Tiny, WIDTH};
 
 /// Spells its pieces after a message that ends in a full stop.
@@ -132,4 +132,31 @@ fn under_a_proxys_path_it_asks_for_the_key_and_outlasts_a_restart() {
     browser.wait_for_text("#state", "All is well");
     assert_eq!(converse(&browser, "Again."), "Good morning ☀");
     browser.assert_clean(&proxy.url, &["status of 502"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_key_that_a_reload_brings_locks_a_page_that_is_open() {
+    let home = Home::new();
+    let (model, config) = (
+        home.write("tiny.gguf", talker().bytes()),
+        home.write("config.toml", ""),
+    );
+    let arguments = [ANY_PORT, ["--config", config.to_str().unwrap()]];
+    let web = Web::of(Daemon::start(home, &model, arguments.as_flattened()));
+    let browser = open(&web);
+    web.daemon
+        .home
+        .write("config.toml", "http.api_key = 'sesame'");
+    assert_eq!(web.daemon.ask(json!({"op": "reload"}))["event"], "reloaded");
+    browser.wait_for_text("#unlock", "API key");
+
+    browser.click("#remember");
+    browser.type_in("#key", &format!("sesame{ENTER}"));
+    browser.wait_for_text("#state", "All is well");
+    assert_eq!(
+        browser.evaluate("Object.values(localStorage)"),
+        json!(["sesame"])
+    );
+    browser.assert_clean(&url_of(&web), &["status of 401"]);
 }

@@ -8,6 +8,7 @@ import { showMachine } from "./machine.js";
 import { number, span } from "./wording.js";
 
 const RETRY_MS = 2000;
+const RESUME_MS = 250;
 /** The daemon writes a line about every 5 s, or 10 s if its engine is silent. */
 const SILENCE_MS = 20000;
 const HEADLINES = {
@@ -70,12 +71,14 @@ async function follow() {
   };
 
   let failure;
+  let hasHeard = false;
   try {
     after(SILENCE_MS, () => connection.abort());
     const response = await call("page/live", { signal: connection.signal });
     listModels();
     for await (const line of lines(response)) {
       after(SILENCE_MS, () => connection.abort());
+      hasHeard = true;
       if (line.error) showAway(line.error);
       else show(line);
     }
@@ -84,6 +87,8 @@ async function follow() {
   }
   if (!isWanted) return;
   stopFollowing();
+  // The daemon ends the feed at each reload, which is no outage.
+  if (hasHeard && !failure) return after(RESUME_MS, follow);
   if (failure?.status === 401) return askForKey(hasKey());
   showAway(failure instanceof Refusal ? failure.message : UNREACHABLE);
   after(RETRY_MS, follow);

@@ -66,7 +66,8 @@ pub(super) async fn greeting() -> impl IntoResponse {
 
 /// A line for each change. It has the daemon's time, since the browser's clock may differ.
 pub(super) async fn live(State(service): State<Service>) -> Response {
-    let engine = service.engine;
+    let (engine, mut rules) = (service.engine, service.rules);
+    rules.mark_unchanged();
     let start = (engine.watch_status(), engine.clone(), false);
     let lines = stream::unfold(start, |(mut watch, engine, has_begun)| async move {
         if has_begun {
@@ -83,8 +84,14 @@ pub(super) async fn live(State(service): State<Service>) -> Response {
         };
         Some((format!("{line}\n"), (watch, engine, true)))
     });
-    let stopping = async move { engine.stopping().await };
-    streamed("application/x-ndjson", lines.take_until(stopping))
+    // After a reload the page must pass the guard again, or it would outlast a withdrawn key.
+    let end = async move {
+        tokio::select! {
+            () = engine.stopping() => {}
+            _ = rules.changed() => {}
+        }
+    };
+    streamed("application/x-ndjson", lines.take_until(end))
 }
 
 /// Only by name: programs send `*/*`, or nothing.

@@ -17,7 +17,12 @@ fn a_simulated_gpu_computes_in_the_sandbox_and_its_loss_shows_in_the_status_line
     machine.write("/usr/lib/libcuda.so.1", driver);
     machine.run("ln -s libcuda.so.1 /usr/lib/libcuda.so && mkdir /srv/faults");
     let card = "CUDA_SIM_GPUS=sm_70:1000 CUDA_SIM_FAULTS=/srv/faults CUDA_VISIBLE_DEVICES=0";
-    machine.drop_in("card", &format!("Environment={card}"));
+    // The simulator fails if it cannot write this, which is where a driver keeps what it compiles.
+    let counts = "/var/cache/pilotlight/cuda/counts";
+    machine.drop_in(
+        "card",
+        &format!("Environment={card} CUDA_SIM_COUNTS={counts}"),
+    );
     machine.install_with("devices.use = 'cuda:0'");
     let ask = || {
         machine
@@ -29,6 +34,21 @@ fn a_simulated_gpu_computes_in_the_sandbox_and_its_loss_shows_in_the_status_line
         done["text"] == ANSWER && done["devices"] == json!(["cuda:0"]),
         "{done}"
     );
+    assert!(machine.path(counts).exists());
+
+    // The unit's filter must leave workers the means to add their own.
+    let filters = |pid: &str| -> u32 {
+        let count = format!("sed -n 's/^Seccomp_filters:\\s*//p' /proc/{pid}/status");
+        machine.run(&count).parse().unwrap()
+    };
+    let inherited = filters(&machine.property("MainPID"));
+    let workers = machine.run("pgrep --exact pilotlight-work");
+    assert_eq!(
+        Vec::from_iter(workers.lines().map(filters)),
+        [inherited + 1; 2]
+    );
+    let journal = machine.run("journalctl -u pilotlight");
+    assert!(!journal.contains("cannot wholly give up"), "{journal}");
 
     machine.write("/srv/faults/0", "719");
     assert_eq!(ask()["text"], ANSWER);
@@ -36,11 +56,7 @@ fn a_simulated_gpu_computes_in_the_sandbox_and_its_loss_shows_in_the_status_line
         let line = machine.property("StatusText");
         line.starts_with("degraded") && ["cuda:0", "719", "cpu"].iter().all(|it| line.contains(it))
     });
-    machine.journal_entry("DEVICE=cuda:0 PRIORITY=4");
-
-    // The unit's filter must leave workers the means to confine themselves.
-    let journal = machine.run("journalctl -u pilotlight");
-    assert!(!journal.contains("cannot wholly give up"), "{journal}");
+    machine.journal_entry("DEVICE=cuda:0 ERROR_CODE=719 PRIORITY=4");
 
     machine.run("rm /srv/faults/0 && pilotlight restart cuda:0");
     wait_until("the card to be back", || {
@@ -89,9 +105,15 @@ fn nvidias_tools_run_as_root_before_the_service_only_if_there_is_a_card() {
         "#!/bin/sh\necho $(id -un) $* >>/run/calls; exit 1",
     );
     machine.write("/srv/bus/0000:01:00.0/vendor", "0x8086\n");
+    for (slot, minor) in [(1, 0), (2, 3)] {
+        machine.write(
+            &format!("/srv/driver/nvidia/gpus/0000:0{slot}:00.0/information"),
+            format!("Model: \t\t Tesla P40\nIRQ:   \t\t 130\nDevice Minor: \t {minor}\n"),
+        );
+    }
     machine.write(
         "/etc/systemd/system/pilotlight-nvidia.service.d/bus.conf",
-        "[Service]\nBindReadOnlyPaths=/srv/bus:/sys/bus/pci/devices",
+        "[Service]\nBindReadOnlyPaths=/srv/bus:/sys/bus/pci/devices /srv/driver:/proc/driver",
     );
     machine.run("chmod +x /usr/bin/nvidia-modprobe");
     machine.install_with("");
@@ -99,6 +121,9 @@ fn nvidias_tools_run_as_root_before_the_service_only_if_there_is_a_card() {
 
     machine.write("/srv/bus/0000:01:00.0/vendor", "0x10de\n");
     machine.run("systemctl restart pilotlight");
-    assert_eq!(machine.run("cat /run/calls"), "root -u -c 0");
+    assert_eq!(
+        machine.run("cat /run/calls"),
+        "root -u -c 0\nroot -c 255 -c 0 -c 3"
+    );
     machine.assert_answers();
 }

@@ -9,6 +9,8 @@ use crate::host::{Bar, NvidiaDriver, UVM};
 /// What a driver says when it cannot reach its module: not initialised, no device, a bad device,
 /// a refusal by the system, not permitted, and unknown.
 const CANNOT_REACH: [u32; 6] = [3, 100, 101, 304, 800, 999];
+/// Those of them that a sandbox causes.
+const REFUSED: [u32; 2] = [304, 800];
 const MISMATCH: [u32; 2] = [803, 804];
 
 /// A card's last loss.
@@ -16,6 +18,8 @@ pub struct Case {
     pub cause: Cause,
     /// The worker never got ready. One that did had all that it needs of the host.
     pub at_start: bool,
+    /// The worker confined itself, unlike the one that found the card.
+    pub confined: bool,
 }
 
 impl Case {
@@ -25,10 +29,15 @@ impl Case {
             Cause::Driver(error) => (Some(error), error.symptom()),
             other => (None, other.to_string()),
         };
-        match diagnose(error.filter(|_| self.at_start), pci, driver) {
+        let error = error.filter(|_| self.at_start);
+        let code = error.and_then(cuda::Error::code);
+        match diagnose(error, pci, driver) {
             Some(finding) => format!("{finding} ({symptom})"),
             None if stuck => format!(
                 "a worker is stuck in the driver and cannot be ended, as when a card has fallen off the bus; look for Xid 79 in dmesg, and reboot ({symptom})"
+            ),
+            None if self.confined && code.is_some_and(|code| REFUSED.contains(&code)) => format!(
+                "the system refused the driver something, which may be the worker's own confinement; try worker.confine = false ({symptom})"
             ),
             None => self.cause.to_string(),
         }
@@ -87,7 +96,12 @@ pub fn barred(driver: &NvidiaDriver) -> Option<String> {
             "the device rules of this service or container forbid {file}; allow it (DeviceAllow= in systemd, --gpus all in Docker), and restart Pilotlight"
         ),
         Bar::Absent => {
-            let flags = if file == UVM { "-u -c 0" } else { "-c 0" };
+            // The control device is number 255, and the first card's is 0.
+            let flags = if file == UVM {
+                "-u -c 0"
+            } else {
+                "-c 255 -c 0"
+            };
             format!(
                 "{file} does not exist; run `sudo nvidia-modprobe {flags}`, or pass that file into this container"
             )
@@ -105,7 +119,12 @@ mod tests {
             code,
             text: "text".into(),
         });
-        Case { cause, at_start }.reason(Some("00000000:0A:00.0"), driver, stuck)
+        let case = Case {
+            cause,
+            at_start,
+            confined: true,
+        };
+        case.reason(Some("00000000:0A:00.0"), driver, stuck)
     }
 
     fn barring(file: &str, bar: Bar) -> NvidiaDriver {
@@ -139,6 +158,7 @@ mod tests {
                 "nvidia_uvm module is not loaded",
             ),
             (barring(UVM, Bar::Absent), "/dev/nvidia-uvm does not exist"),
+            (barring("/dev/nvidiactl", Bar::Absent), "-c 255"),
             (
                 lacks_uvm(barring("/dev/nvidia0", mode(true))),
                 "/dev/nvidia0; add it to the group video",

@@ -13,6 +13,7 @@ const BLOCKED: &str = "two of its workers are stuck in the driver and cannot be 
 impl State {
     /// With `at_start`, the worker never got ready.
     pub(super) fn lost(&mut self, id: DeviceId, loss: Loss, at_start: bool) {
+        let confined = self.config.worker.confine;
         let record = self.record(id);
         record.faults = record.faults.saturating_add(1);
         let healthy = record.end_health();
@@ -37,7 +38,11 @@ impl State {
                 ),
                 Cause::Wrong(_),
             ) => last,
-            (_, cause) => Case { cause, at_start },
+            (_, cause) => Case {
+                cause,
+                at_start,
+                confined,
+            },
         };
         let reason = record.explain(&case);
         record.case = Some(case);

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::gpu::rig::{Rig, device};
+use crate::gpu::rig::{Rig, device, set_fault};
 use crate::harness::Daemon;
 use crate::tiny::Tiny;
 
@@ -58,6 +58,18 @@ fn a_driver_writes_outside_its_cache_only_where_the_config_lets_it() {
             json!([if may_write { "cuda:0" } else { "cpu" }])
         );
         assert_eq!(daemon.home.path("counts").exists(), may_write);
+    }
+}
+
+#[test]
+fn a_driver_that_is_refused_something_names_the_confinement_if_there_is_one() {
+    for confined in [true, false] {
+        let rig = Rig::new("sm_70:1000", &Tiny::babbling());
+        set_fault(&rig.home, 0, "init:304");
+        let daemon = rig.serve(&["--set", &format!("worker.confine={confined}")]);
+        let reason = device(&daemon, "cuda:0", "unavailable")["reason"].to_string();
+        assert!(reason.contains("304"), "{reason}");
+        assert_eq!(reason.contains("worker.confine"), confined, "{reason}");
     }
 }
 

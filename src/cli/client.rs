@@ -93,7 +93,7 @@ impl Target {
                 .map(|path| path.display().to_string())
                 .collect();
             let paths = paths.join(" or ");
-            return Err(format!("Pilotlight is not running: nothing answers on {paths}. Start it with `pilotlight serve`, or name its socket with --socket.").into());
+            return Err(format!("Pilotlight is not running: nothing answers on {paths}. Start it with `pilotlight serve` or `sudo systemctl start pilotlight`, or name its socket with --socket.").into());
         };
         Ok(running)
     }

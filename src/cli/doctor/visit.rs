@@ -82,7 +82,7 @@ impl Visit {
                 Permissions.problem(format!("You may not use the socket {socket}. {remedy}"))
             }
             Reception::Silent(limit) => Service.problem(format!(
-                "The daemon on {socket} did not answer within {} s: it is frozen, starting or very busy. Try a longer --timeout, and see its log. {RESTART} if it stays silent.",
+                "The daemon on {socket} did not answer within {} s: it is frozen, starting or very busy. Try a longer --timeout, and see its log; if it fails at each start, `systemctl status pilotlight` says why. {RESTART} if it stays silent.",
                 limit.as_secs()
             )),
             Reception::Broken(cause) => Service.problem(format!(

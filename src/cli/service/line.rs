@@ -4,9 +4,10 @@ use crate::api::{DeviceId, DeviceState, DeviceStatus, ModelStatus, State, Status
 
 const MAX_CHARACTERS: usize = 300;
 
-/// `held` names the models that are loaded, or on their way to that.
-pub fn of(status: &Status, held: &[String]) -> String {
-    let mut parts = troubles(status);
+/// `held` names the models that are loaded, or on their way to that. `troubles` are those of the front
+/// ends and the config, which degrade no answer but may keep every request away.
+pub fn of(status: &Status, held: &[String], troubles: impl Iterator<Item = String>) -> String {
+    let mut parts = reasons(status);
     let models = status.models.iter().filter(|it| !it.stages.is_empty());
     let serving = devices(models.clone());
     match status.state {
@@ -25,7 +26,8 @@ pub fn of(status: &Status, held: &[String]) -> String {
         State::Ok => "ok",
         State::Degraded => "degraded",
     };
-    let line = format!("{state}: {}", parts.join(", "));
+    let mut line = format!("{state}: {}", parts.join(", "));
+    line.extend(troubles.map(|trouble| format!(". {}", gist(&trouble))));
     match line.char_indices().nth(MAX_CHARACTERS) {
         Some((end, _)) => format!("{}…", &line[..end]),
         None => line,
@@ -40,7 +42,7 @@ pub fn while_stopping(status: &Status) -> String {
 }
 
 /// Each reason without its remedy, which `pilotlight status` and the log have.
-fn troubles(status: &Status) -> Vec<String> {
+fn reasons(status: &Status) -> Vec<String> {
     let device_of = |reason: &str| {
         let is_about = |it: &&DeviceStatus| reason.starts_with(&format!("{} ", it.id));
         status.devices.iter().find(is_about).and_then(outage)

@@ -35,7 +35,7 @@ async fn show_status(engine: &Engine) -> Infallible {
     loop {
         let line = match (watch.read().await, engine.models_held().await) {
             (Ok(status), _) if engine.is_draining() => line::while_stopping(&status),
-            (Ok(status), Ok(held)) => line::of(&status, &held),
+            (Ok(status), Ok(held)) => line::of(&status, &held, engine.troubles().into_values()),
             _ => "degraded: the engine is restarting".into(),
         };
         if line != shown {

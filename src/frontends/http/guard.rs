@@ -26,7 +26,7 @@ pub enum SetupError {
         "The key in {0} is empty, or has characters that a header cannot carry. Use one line of \
          ASCII, such as `openssl rand -hex 32` prints."
     )]
-    BadKey(&'static str),
+    BadKey(String),
     #[error("{0}")]
     Unbound(String),
     #[error(transparent)]
@@ -48,7 +48,7 @@ impl Guard {
         let key = match (&config.api_key, &config.api_key_file) {
             (None, None) => None,
             (Some(key), None) => Some(digest_of_key(&key.0, "http.api_key")?),
-            (None, Some(file)) => Some(digest_of_key(&read_text(file)?, "http.api_key_file")?),
+            (None, Some(file)) => Some(digest_of_key(&read_text(file)?, file.display())?),
             (Some(_), Some(_)) => return Err(SetupError::TwoKeys),
         };
         if !address.ip().to_canonical().is_loopback() && key.is_none() && config.allow.is_empty() {
@@ -135,11 +135,11 @@ impl Guard {
     }
 }
 
-fn digest_of_key(key: &str, setting: &'static str) -> Result<Vec<u8>, SetupError> {
+fn digest_of_key(key: &str, place: impl ToString) -> Result<Vec<u8>, SetupError> {
     let key = key.trim();
     match !key.is_empty() && key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         true => Ok(Sha256::digest(key).to_vec()),
-        false => Err(SetupError::BadKey(setting)),
+        false => Err(SetupError::BadKey(place.to_string())),
     }
 }
 

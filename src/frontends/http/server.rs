@@ -113,6 +113,9 @@ pub(super) fn why_not_listening(address: SocketAddr, error: &io::Error) -> Strin
         io::ErrorKind::AddrNotAvailable => {
             "this machine has no such address. Bring its network up".into()
         }
+        io::ErrorKind::PermissionDenied if address.port() < 1024 => {
+            "a port below 1024 takes privileges. Have systemd open it (ListenStream= in pilotlight.socket)".into()
+        }
         _ => format!("{error}. Mend that"),
     };
     format!("HTTP is not served on {address}: {why}, or change http.listen.")

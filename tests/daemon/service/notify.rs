@@ -1,6 +1,7 @@
 //! Readiness, the status line and the watchdog.
 
 use std::io::Read;
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::Command;
@@ -82,6 +83,19 @@ fn the_line_says_when_there_is_no_model_and_why_a_start_failed() {
     assert_eq!(finish(second.arg("serve")).0, 1);
     let lines = notices.until("STATUS=failed: Another Pilotlight");
     assert!(!lines.contains(&"READY=1".into()));
+}
+
+#[test]
+fn the_line_tells_of_a_port_for_as_long_as_it_is_taken() {
+    let (home, other) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = other.local_addr().unwrap().to_string();
+    let mut command = serve(&home);
+    let notices = Notices::of(command.args(["--http", &address]), &home);
+    let _daemon = Daemon::spawn(home, command);
+    let well = "STATUS=ok: tiny on cpu";
+    notices.until(&format!("{well}. HTTP is not served on {address}"));
+    drop(other);
+    while notices.until(well).last().unwrap() != well {}
 }
 
 #[test]

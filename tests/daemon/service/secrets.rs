@@ -44,6 +44,19 @@ fn a_credential_serves_by_its_usual_name_or_by_the_one_in_the_config() {
 }
 
 #[test]
+fn an_empty_credential_is_named_by_its_file() {
+    let home = Home::new();
+    let key = home.write("http-api-key", "\n");
+    let mut command = serve(&home);
+    command.env("CREDENTIALS_DIRECTORY", key.parent().unwrap());
+    let (status, _, error) = finish(command.args(["--http", "127.0.0.1:0"]));
+    assert!(
+        status == 1 && error.contains("/http-api-key is empty"),
+        "{error}"
+    );
+}
+
+#[test]
 fn a_mistyped_setting_is_not_echoed() {
     let home = Home::new();
     for typed in [

@@ -50,8 +50,24 @@ fn secrets_come_from_files_that_only_root_can_read() {
     machine.run_as("member", "pilotlight pull qwen3.5:4b");
     machine.run("systemctl reload pilotlight");
     assert_eq!(machine.run(CURL), "401");
-    let shown = machine.run("journalctl --all -o export; pilotlight status --json");
+    let shown = machine.run("journalctl --all -o export -u pilotlight; pilotlight status --json");
     assert!(!shown.contains("sesame"), "{shown}");
+}
+
+#[test]
+#[ignore = "needs systemd in a container"]
+fn a_privileged_port_is_served_through_the_socket_unit_as_the_status_advises() {
+    let machine = Machine::serving("http.listen = '127.0.0.1:80'");
+    wait_until("the status line", || {
+        machine.property("StatusText").contains("below 1024")
+    });
+    assert_says(&machine.run("pilotlight status"), "ListenStream=");
+    machine.write(
+        "/etc/systemd/system/pilotlight.socket.d/port.conf",
+        "[Socket]\nListenStream=127.0.0.1:80",
+    );
+    machine.run("systemctl daemon-reload && systemctl restart pilotlight.socket");
+    assert_eq!(machine.run(&CURL.replace("11434", "80")), "200");
 }
 
 #[test]

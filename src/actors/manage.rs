@@ -38,8 +38,10 @@ impl Engine {
     /// The download stops when its client leaves.
     async fn pull_for(&self, pull: Pull, events: &mpsc::Sender<Event>) -> Result<Event, Error> {
         // One client's mirror must not decide what everybody's models are, nor be sent the
-        // service's token. And that client's token is not meant for any other host.
-        if (pull.endpoint.as_ref()).is_some_and(|asked| !library::is_endpoint(&asked.0)) {
+        // service's token.
+        let asked = pull.endpoint.as_ref().map(|asked| asked.0.as_str());
+        let is_expected_host = library::is_endpoint(asked);
+        if asked.is_some() && !is_expected_host {
             return Err(Error::bad_request(
                 "Your HF_ENDPOINT is not the one that Pilotlight downloads from, and a client cannot change that. Unset it, or give it to the service: `sudo systemctl edit pilotlight`, with Environment=HF_ENDPOINT=ADDRESS under [Service].",
             ));
@@ -48,9 +50,13 @@ impl Engine {
             Some(name) => name.parse()?,
             None => library::default_to_pull(self.config().model.as_deref())?,
         };
+        if pull.token.is_some() && !is_expected_host {
+            let message = "Your HF_TOKEN is not used: Pilotlight downloads from a mirror, which the token may not be meant for. To send it there, set HF_ENDPOINT to that mirror.".into();
+            let _ = events.send(Event::Note { message }).await;
+        }
         let terms = PullTerms {
             force: pull.force,
-            token: pull.token,
+            token: pull.token.filter(|_| is_expected_host),
             stop: Arc::default(),
         };
         let stop = Arc::clone(&terms.stop);

@@ -331,8 +331,9 @@ fn token() -> Result<Option<String>, PullError> {
     Ok(Some(text.trim().to_owned()).filter(|token| !token.is_empty()))
 }
 
-/// Whether this process downloads from `address`.
-pub fn is_endpoint(address: &str) -> bool {
+/// Whether this process downloads from `address`, or with none from the Hub itself.
+pub fn is_endpoint(address: Option<&str>) -> bool {
+    let address = address.unwrap_or(DEFAULT_ENDPOINT);
     let own = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
     (own.trim_end_matches('/')).eq_ignore_ascii_case(address.trim_end_matches('/'))
 }

@@ -82,7 +82,7 @@ fn settings_that_point_elsewhere_keep_to_the_local_library() {
 }
 
 #[test]
-fn the_callers_token_opens_a_gate_for_that_pull_only_and_its_mirror_is_refused() {
+fn the_callers_token_serves_one_pull_from_the_host_it_expects_and_its_mirror_is_refused() {
     let hub = Hub::serving([(FILE, gguf(1, 1 << 10))]);
     hub.state().gate = Some("hf_secret");
     let service = Service::start(&hub, &[]);
@@ -92,7 +92,13 @@ fn the_callers_token_opens_a_gate_for_that_pull_only_and_its_mirror_is_refused()
     mirrored.pull(REPO).fails().says("HF_ENDPOINT");
     assert!(hub.state().requests.is_empty() && mirror.state().requests.is_empty());
 
-    holder().pull(REPO).succeeds();
+    // To this user, the service's endpoint is a stranger.
+    let withheld = holder().pull(REPO).fails();
+    withheld.says("HF_TOKEN is not used").says("gated");
+    let has_token = |hub: &Hub| (hub.state().requests.iter()).any(|it| it.authorization.is_some());
+    assert!(!has_token(&hub));
+
+    holder().with("HF_ENDPOINT", &hub.url).pull(REPO).succeeds();
     holder().run(&["rm", REPO]).succeeds();
     service.user(&hub).pull(REPO).fails().says("gated");
     assert!(!service.daemon.kill().stderr.contains("hf_secret"));

@@ -154,16 +154,16 @@ async fn converse(
             sleep(LINGER).await;
         };
         tokio::select! {
-                   _ = connection.as_mut() => {}
-                   () = closed => {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
+            _ = connection.as_mut() => {}
+            () = closed => {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+            () = engine.stopping() => {
+                connection.as_mut().graceful_shutdown();
+                return drop(connection.await);
+            }
         }
-                   () = engine.stopping() => {
-                       connection.as_mut().graceful_shutdown();
-                       return drop(connection.await);
-                   }
-               }
     }
     let _ = timeout(LINGER, close(stream)).await;
 }

@@ -8,7 +8,6 @@ use ractor::{Actor, ActorCell, SpawnErr};
 use super::changes::Changes;
 use super::engine_supervisor::{self, EngineSupervisor, Wiring};
 use super::front_end::{FrontEnd, FrontEndActor};
-use super::scheduler;
 use super::supervisor::{Child, Supervisor};
 use super::warm::WarmStart;
 use super::{Engine, Pulse, address::Address};
@@ -16,9 +15,6 @@ use crate::config::Config;
 
 /// How long front ends have to tell their clients that the daemon is stopping.
 const FAREWELL: Duration = Duration::from_secs(2);
-
-/// How long a stop waits for reused prefixes to be written.
-const FLUSH: Duration = Duration::from_secs(10);
 
 /// Whether the configured model is loaded before anyone asks for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -83,8 +79,7 @@ impl Daemon {
     pub async fn stop(self) {
         // A client that does not read its error is not waited for.
         let _ = tokio::time::timeout(FAREWELL, self.engine.stop()).await;
-        let flushed = self.engine.scheduler().ask(scheduler::Message::Flush);
-        let _ = tokio::time::timeout(FLUSH, flushed).await;
+        self.engine.flush_prefixes().await;
         let _ = self.root.kill_and_wait(Some(FAREWELL)).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, RwLock, Semaphore, mpsc, oneshot, watch};
 
@@ -18,6 +19,9 @@ use super::{loader, scheduler, supervisor};
 use crate::api::{Code, Error, Event, HostMemory, Layout, RequestId, State, Status};
 use crate::config::Config;
 use crate::host::Memory;
+
+/// The longest wait for reused prefixes to be written.
+const FLUSH: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
@@ -184,6 +188,7 @@ impl Engine {
 
     pub(super) fn rewire(&self, wiring: Wiring) {
         self.0.sessions.set_cap(wiring.config.sessions.memory.0);
+        wiring.warm.set_cap(wiring.config.cache.disk);
         *lock(&self.0.wiring) = wiring;
     }
 
@@ -207,10 +212,17 @@ impl Engine {
 
     /// Ends the engine's actors and workers, and starts others with this wiring.
     pub(super) async fn replace_actors(&self, wiring: Wiring) -> Result<(), Error> {
+        self.flush_prefixes().await;
         let _replacing = self.0.actors.write().await;
         self.rewire(wiring);
         let replace = |done| supervisor::Message::Replace(engine_supervisor::NAME, done);
         self.0.root.ask(replace).await
+    }
+
+    /// Before the scheduler ends: has it write the reused prefixes that still wait.
+    pub(super) async fn flush_prefixes(&self) {
+        let flushed = self.scheduler().ask(scheduler::Message::Flush);
+        let _ = tokio::time::timeout(FLUSH, flushed).await;
     }
 
     pub(super) fn loader(&self) -> &Address<loader::Message> {

@@ -139,7 +139,7 @@ fn differing_keys(old: &Config, new: &Config) -> Vec<(&'static str, Effect)> {
         idle_after: Now,
     } }
     table! { cpu, "cpu.", Cpu { threads: Workers, kernels: Workers, } }
-    table! { cache, "cache.", Cache { memory: Engine, disk: Engine, transient: Restart, } }
+    table! { cache, "cache.", Cache { memory: Engine, disk: Now, transient: Restart, } }
     table! { sessions, "sessions.", Sessions { memory: Now, } }
     table! { limits, "limits.", Limits { running: Plans, queued: Now, stop_grace: Now, } }
     table! { worker, "worker.", Worker {

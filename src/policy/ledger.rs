@@ -21,13 +21,13 @@ pub type Name = u128;
 /// All that a model's state depends on, beside the tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Maker {
-    /// A hash of the program, the layout of pages and the version of the arithmetic.
+    /// A hash of the program, the sizes of pages and the version of their contents.
     pub recipe: u128,
     /// A hash of every byte of the model's files.
     pub contents: u128,
 }
 
-/// One saved prefix.
+/// One saved prefix. Its fields, in this order, are a stored format: see `docs/warm-start.md`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub maker: Maker,

@@ -27,11 +27,12 @@ pub struct Piece {
     pub bytes: Range<u64>,
 }
 
+/// The numbers go into the names of files.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    Lasting,
-    Sliding,
-    Snapshot,
+    Lasting = 0,
+    Sliding = 1,
+    Snapshot = 2,
 }
 
 pub fn common_length(one: &[u32], other: &[u32]) -> usize {

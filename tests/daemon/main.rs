@@ -34,6 +34,7 @@ mod sessions;
 mod spelling;
 mod tiny;
 mod tools;
+mod warm_format;
 mod warm_start;
 mod watch;
 mod with_chromium;

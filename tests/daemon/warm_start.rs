@@ -84,7 +84,7 @@ fn command(time: &str, words: &str) -> Value {
     json!({"system": system, "prompt": words, "max_tokens": 12, "ignore_eos": true, "seed": 1})
 }
 
-fn raw(seed: u64, tokens: usize) -> Value {
+pub fn raw(seed: u64, tokens: usize) -> Value {
     json!({"raw": words(seed, tokens), "max_tokens": 8, "ignore_eos": true, "seed": 1})
 }
 
@@ -317,6 +317,67 @@ fn a_folder_that_cannot_be_written_is_a_note() {
     let status = wait_for("the note", || Some(daemon.status()).filter(has_note));
     assert_eq!(status["state"], "ok");
     assert_eq!(cached(&daemon.ask(request)), 299);
+}
+
+#[test]
+fn a_reload_applies_cache_disk_at_once_and_clears_its_note() {
+    let (machine, request) = (Machine::new(&Tiny::babbling()), raw(0, 1500));
+    let state = format!("state_dir = {:?}", machine.0.path("state"));
+    let with_cap = |cap: &str| format!("{state}\ncache.disk = '{cap}'");
+    let daemon = Daemon::configured(&Tiny::babbling(), &with_cap("1M"), &[]);
+    let (worker, notes) = (daemon.worker(), || daemon.status()["notes"].to_string());
+    for _ in 0..2 {
+        daemon.ask(request.clone());
+    }
+    wait_for("the note", || notes().find("larger than cache.disk"));
+
+    daemon.reload(&with_cap("4M"));
+    assert!(!notes().contains("cache.disk"));
+    assert_eq!(cached(&daemon.ask(request)), 1499);
+    wait_for("the copy", || machine.files(".prefix").pop());
+    daemon.reload(&with_cap("0"));
+    wait_for("its removal", || {
+        machine.files(".state").is_empty().then_some(())
+    });
+    assert_eq!(daemon.worker(), worker);
+}
+
+#[test]
+fn a_prompt_that_was_just_reused_outlasts_a_fresh_engine() {
+    let (daemon, request) = (Daemon::configured(&Tiny::babbling(), "", &[]), raw(0, 300));
+    for _ in 0..2 {
+        daemon.ask(request.clone());
+    }
+    daemon.reload("cache.memory = '64 MiB'");
+    assert_eq!(cached(&daemon.ask(request)), 299);
+}
+
+#[test]
+fn files_that_are_deleted_under_a_running_daemon_are_written_again() {
+    let (machine, request) = (Machine::new(&Tiny::babbling()), raw(0, 300));
+    machine.live(&[], &[&request, &request]);
+    for ending in ["", ".state"] {
+        let mut daemon = machine.boot(&[]);
+        wait_for("the restore", || daemon.log().find("restored from disk"));
+        for path in machine.files(ending) {
+            fs::remove_file(path).unwrap();
+        }
+        daemon.ask(request.clone());
+        daemon.stop(Signal::TERM);
+        assert_eq!(cached(&machine.live(&[], &[&request]).0), 299);
+    }
+}
+
+#[test]
+fn a_second_daemon_leaves_the_folder_to_the_first_and_says_so() {
+    let (machine, request) = (Machine::new(&Tiny::babbling()), raw(0, 300));
+    machine.live(&[], &[&request, &request]);
+    let first = machine.boot(&[]);
+    assert_eq!(cached(&first.ask(request.clone())), 299);
+    let second = machine.boot(&[]);
+    assert_eq!(cached(&second.ask(request)), 0);
+    let notes = second.status()["notes"].to_string();
+    assert!(notes.contains("its own state_dir"), "{notes}");
 }
 
 #[test]

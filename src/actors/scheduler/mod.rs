@@ -231,7 +231,7 @@ impl Actor for Scheduler {
                 state.notify(Notice::Loaded(worker, stage, outcome));
             }
             Message::Status(reply) => drop(reply.send(state.status())),
-            Message::Sweep => state.sweep(),
+            Message::Sweep => state.sweep_regularly(),
             Message::Flush(reply) => state.flush(reply),
             Message::Notice(notice) => state.notify(notice),
             Message::Reconfigure { config, replan } => state.reconfigure(config, replan),
@@ -289,6 +289,9 @@ impl State {
             for (device, spell) in self.idle_spells.clone() {
                 self.start_idle(device, spell);
             }
+        }
+        if config.cache.disk != earlier.cache.disk {
+            self.sweep();
         }
         if replan {
             self.replan();

@@ -24,12 +24,15 @@ impl State {
     }
 
     pub(super) fn sweep(&self) {
-        let (warm, cache) = (Arc::clone(&self.wiring.warm), &self.wiring.config.cache);
-        if !cache.transient {
-            let cap = cache.disk;
-            tokio::spawn(off_task(move || warm.sweep(cap)));
-            self.myself.send_after(SWEEP_EVERY, || Message::Sweep);
+        let warm = Arc::clone(&self.wiring.warm);
+        if !self.wiring.config.cache.transient {
+            tokio::spawn(off_task(move || warm.sweep()));
         }
+    }
+
+    pub(super) fn sweep_regularly(&self) {
+        self.sweep();
+        self.myself.send_after(SWEEP_EVERY, || Message::Sweep);
     }
 
     pub(super) fn look_for_prefixes(&mut self, model: ModelId) {
@@ -47,8 +50,8 @@ impl State {
     }
 
     pub(super) fn save(&self, transfer: Transfer) {
-        let (model, cap) = (transfer.model, self.wiring.config.cache.disk);
-        let save = move |warm: &WarmStart, subject: &Subject| warm.save(subject, &transfer, cap);
+        let model = transfer.model;
+        let save = move |warm: &WarmStart, subject: &Subject| warm.save(subject, &transfer);
         self.on_disk(model, save, |()| Warm::Done { filled: false });
     }
 

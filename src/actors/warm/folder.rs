@@ -2,15 +2,17 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Trouble;
 use crate::policy::ledger::Name;
 
 const MAGIC: &[u8; 6] = b"PLWARM";
+/// Of the header, the names and the records.
 const VERSION: u16 = 1;
 /// The magic, the version and the checksum.
 const HEADER: usize = 16;
@@ -48,13 +50,13 @@ fn damage(what: &str) -> io::Error {
 
 impl Folder {
     /// Makes it if need be, and keeps other daemons out.
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> Result<Self, Trouble> {
         path.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let handle = File::open(path)?;
         handle.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("another daemon is using it"),
-            TryLockError::Error(error) => error,
+            TryLockError::WouldBlock => Trouble::Taken,
+            TryLockError::Error(error) => error.into(),
         })?;
         if handle.metadata()?.permissions().mode() & 0o077 != 0 {
             // This fails on a read-only disk, where nothing can be added either.
@@ -62,6 +64,16 @@ impl Folder {
         }
         let path = path.to_owned();
         Ok(Self { path, handle })
+    }
+
+    /// Whether its path still leads to the folder that is locked.
+    pub fn is_in_place(&self) -> bool {
+        let both = self.path.metadata().ok().zip(self.handle.metadata().ok());
+        both.is_some_and(|(named, held)| (named.dev(), named.ino()) == (held.dev(), held.ino()))
+    }
+
+    pub fn has(&self, name: Name, ending: &str) -> bool {
+        self.file(name, ending).exists()
     }
 
     fn file(&self, name: Name, ending: &str) -> PathBuf {

@@ -9,8 +9,10 @@ use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
+use super::engine::lock;
 use super::loader::Weights;
 use crate::config::Config;
 use crate::policy::Transfer;
@@ -22,6 +24,8 @@ use shelf::Shelf;
 /// It outlasts a restart of the engine, as work that it has under way does.
 pub struct WarmStart {
     path: PathBuf,
+    /// `cache.disk`. Work reads it when its turn has come, since a reload may change it.
+    cap: AtomicU64,
     /// It is opened when there is something to read or to write.
     shelf: Mutex<Option<Shelf>>,
     note: Mutex<Option<String>>,
@@ -37,6 +41,8 @@ pub struct Subject {
 enum Trouble {
     #[error("{0}. Make it writable, or set cache.disk = 0")]
     Io(#[from] io::Error),
+    #[error("another daemon is using it. Give each its own state_dir")]
+    Taken,
     #[error("{}", match .0 {
         Refusal::TooLarge => "the state of one is larger than cache.disk. Raise that",
         Refusal::DiskFull => "its disk is nearly full. Free some room there",
@@ -57,17 +63,25 @@ impl Subject {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl WarmStart {
     pub fn new(config: &Config) -> Self {
         Self {
             path: config.state_dir().join("warm"),
+            cap: AtomicU64::new(config.cache.disk),
             shelf: Mutex::default(),
             note: Mutex::default(),
         }
+    }
+
+    /// A new cap may be the remedy that the note named. This does not block.
+    pub fn set_cap(&self, cap: u64) {
+        if self.cap.swap(cap, Ordering::Relaxed) != cap {
+            *lock(&self.note) = None;
+        }
+    }
+
+    fn cap(&self) -> u64 {
+        self.cap.load(Ordering::Relaxed)
     }
 
     /// For the status: why the last prefix could not be saved. This does not block.
@@ -75,10 +89,13 @@ impl WarmStart {
         lock(&self.note).clone()
     }
 
-    /// Removes what is too old, or more than `cap` bytes.
-    pub fn sweep(&self, cap: u64) {
-        if self.path.is_dir() {
-            self.with_shelf(|shelf| Ok(shelf.sweep(cap)?));
+    /// Removes what is too old, or over the cap.
+    pub fn sweep(&self) {
+        let sweep = |shelf: &mut Shelf| Ok(shelf.sweep(self.cap())?);
+        let is_swept = !self.path.is_dir() || self.with_shelf(sweep).is_some();
+        // With a cap of 0 there is no save that could take the note back.
+        if is_swept && self.cap() == 0 {
+            *lock(&self.note) = None;
         }
     }
 
@@ -92,31 +109,36 @@ impl WarmStart {
         self.with_shelf(|shelf| Ok(shelf.restore(subject, transfer)?)) == Some(true)
     }
 
-    pub fn save(&self, subject: &Subject, transfer: &Transfer, cap: u64) {
-        if self
-            .with_shelf(|shelf| shelf.save(subject, transfer, cap))
-            .is_some()
-        {
+    pub fn save(&self, subject: &Subject, transfer: &Transfer) {
+        let save = |shelf: &mut Shelf| shelf.save(subject, transfer, self.cap());
+        if self.cap() > 0 && self.with_shelf(save).is_some() {
             *lock(&self.note) = None;
         }
     }
 
-    /// A failure becomes the note, and is logged once.
     fn with_shelf<T>(&self, work: impl FnOnce(&mut Shelf) -> Result<T, Trouble>) -> Option<T> {
         let mut open = lock(&self.shelf);
         // Someone may have deleted the folder, to be rid of what was in it.
-        let shelf = open.take().filter(|_| self.path.is_dir());
+        let shelf = open.take().filter(Shelf::is_in_place);
         let shelf = shelf.map_or_else(|| Shelf::open(&self.path), Ok);
-        let outcome = shelf
-            .map_err(Trouble::from)
-            .and_then(|it| work(open.insert(it)));
-        let note = |trouble| {
-            let path = self.path.display();
-            let note = format!("Prompts cannot be saved in {path} for a warm start: {trouble}.");
-            if lock(&self.note).replace(note.clone()).as_ref() != Some(&note) {
-                log::warn!("{note}");
+        let outcome = shelf.and_then(|it| work(open.insert(it)));
+        outcome.map_err(|trouble| self.complain(trouble)).ok()
+    }
+
+    /// A failure becomes the note, and is logged once.
+    fn complain(&self, trouble: Trouble) {
+        let path = self.path.display();
+        let note = match (self.cap(), trouble) {
+            (0, Trouble::Io(error)) => format!(
+                "The prompts that were saved in {path} cannot be removed: {error}. Delete that folder."
+            ),
+            (0, _) => return,
+            (_, trouble) => {
+                format!("Prompts cannot be saved in {path} for a warm start: {trouble}.")
             }
         };
-        outcome.map_err(note).ok()
+        if lock(&self.note).replace(note.clone()).as_ref() != Some(&note) {
+            log::warn!("{note}");
+        }
     }
 }

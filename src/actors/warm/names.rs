@@ -11,13 +11,14 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use crate::policy::ledger::{Maker, Name};
 use crate::state::{Piece, Prefix};
 
-/// Raise it when the same program and tokens give other state, or when a page is laid out anew.
-const ARITHMETIC: u32 = 1;
+/// Raise it when a page or a snapshot is laid out anew, or when the same program and tokens give state
+/// that differs by more than rounding. Other rounding is no reason: state belongs to no kernel set.
+const STATE_VERSION: u32 = 1;
 
 /// The program has every shape, every constant, and the RoPE scaling that the context has chosen.
 pub fn recipe(program: &Program, sizes: StateSizes) -> io::Result<u128> {
     let layout = [PAGE_TOKENS, sizes.lasting, sizes.sliding, sizes.snapshot];
-    let all = postcard::to_stdvec(&(ARITHMETIC, layout, program));
+    let all = postcard::to_stdvec(&(STATE_VERSION, layout, program));
     Ok(xxh3_128(&all.map_err(io::Error::other)?))
 }
 

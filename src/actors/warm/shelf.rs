@@ -48,7 +48,7 @@ fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 impl Shelf {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> Result<Self, Trouble> {
         let (folder, mut ledger) = (Folder::open(path)?, Ledger::default());
         for (name, last_use) in folder.list(RECORD)? {
             match load(&folder, name, RECORD) {
@@ -66,6 +66,10 @@ impl Shelf {
             ledger,
             hashed,
         })
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        self.folder.is_in_place()
     }
 
     pub fn sweep(&mut self, cap: u64) -> io::Result<()> {
@@ -91,6 +95,15 @@ impl Shelf {
             }
         }
         Ok(())
+    }
+
+    /// A record whose files someone has deleted must not pass for a saved prompt.
+    fn forget_deleted(&mut self) {
+        self.ledger.records.retain(|own, record| {
+            let ending = |name| if name == own { RECORD } else { PIECE };
+            let mut names = record.files.keys();
+            names.all(|name| self.folder.has(*name, ending(name)))
+        });
     }
 
     /// Reads the whole model, unless it has been read since its files last changed.
@@ -138,9 +151,9 @@ impl Shelf {
         let mut found = Vec::new();
         for (name, record) in records.iter_mut().filter(|(_, it)| fits(it)) {
             found.push((record.last_use, Arc::clone(&record.prefix)));
-            if record.stamp != weights.stamp {
+            if (record.stamp, &record.path) != (weights.stamp, &path) {
                 (record.stamp, record.path) = (weights.stamp, path.clone());
-                // This only spares the next start from reading the model again.
+                // If this fails, the next start reads the model again.
                 let _ = self.folder.write(*name, RECORD, &encode(record)?);
                 let _ = self.folder.set_time(*name, RECORD, record.last_use);
             }
@@ -190,6 +203,7 @@ impl Shelf {
         if !subject.is_unchanged() {
             return Ok(());
         }
+        self.forget_deleted();
         if let Some(name) = self.ledger.cover(maker, &transfer.prefix) {
             return Ok(self.note_use(name)?);
         }

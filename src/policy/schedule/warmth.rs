@@ -25,7 +25,7 @@ pub enum Warm {
     /// The disk is slow, and requests are to wait for it no longer.
     Overdue,
     PauseOver,
-    /// Write now, since the daemon is stopping.
+    /// Write now, since the schedule is about to end.
     Hurry,
 }
 

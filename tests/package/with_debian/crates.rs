@@ -10,10 +10,15 @@ use crate::tiny::Tiny;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Both builds share their dependencies, in a folder where they cannot replace the tests' binary.
+/// It reuses the dependencies that were built for the tests, and puts its binary where that cannot
+/// replace theirs.
 fn cargo(arguments: &[&str]) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.env("CARGO_TARGET_DIR", format!("{SCRATCH}/installs"));
+    cargo.env(
+        "CARGO_BUILD_BUILD_DIR",
+        Path::new(SCRATCH).parent().unwrap(),
+    );
+    cargo.env("CARGO_TARGET_DIR", format!("{SCRATCH}/target"));
     cargo.env("CARGO_INCREMENTAL", "0").args(arguments);
     cargo
 }
@@ -22,19 +27,13 @@ fn cargo(arguments: &[&str]) -> Command {
 static BUILDING: Mutex<()> = Mutex::new(());
 
 fn install(home: &Path) -> Command {
-    // Each run builds Pilotlight from another place, so the old builds would pile up.
-    let built = fs::read_dir(format!("{SCRATCH}/installs/debug/deps"));
-    for file in built.into_iter().flatten().flatten() {
-        if file.file_name().to_string_lossy().contains("pilotlight") {
-            fs::remove_file(file.path()).unwrap();
-        }
-    }
     let mut cargo = cargo(&["install", "--debug"]);
     // A tiny model can do without, and optimising the kernels would take most of the time.
     cargo.args([
         "--config",
         "profile.dev.package.pilotlight-kernels.opt-level=0",
     ]);
+    cargo.args(["--config", "profile.dev.package.pilotlight.debug=false"]);
     cargo.arg("--root").arg(home).current_dir(home);
     cargo
 }
@@ -77,7 +76,10 @@ fn the_last_commit_installs_from_a_clone() {
 #[ignore = "builds Pilotlight again"]
 fn the_packaged_crates_hold_all_that_a_build_needs() {
     let _alone = BUILDING.lock();
-    let (home, sources) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let home = tempfile::tempdir().unwrap();
+    // Always the same, so that a build replaces the last. Cargo seeks no workspace above a `target/package`.
+    let sources = format!("{SCRATCH}/target/package");
+    let _ = fs::remove_dir_all(&sources);
     // No registry has the kernels, so a patch says where they are.
     let patch = |folder: &str| format!("patch.crates-io.pilotlight-kernels.path='{folder}'");
     let mut package = cargo(&["package", "--locked", "--no-verify", "--allow-dirty"]);
@@ -86,15 +88,11 @@ fn the_packaged_crates_hold_all_that_a_build_needs() {
     output(package.current_dir(CHECKOUT));
 
     let [kernels, main] = ["pilotlight-kernels", "pilotlight"].map(|name| {
-        let archive = format!("{SCRATCH}/installs/package/{name}-{VERSION}.crate");
-        output(
-            Command::new("tar")
-                .args(["-xmf", &archive, "-C"])
-                .arg(sources.path()),
-        );
-        format!("{}/{name}-{VERSION}", sources.path().display())
+        let folder = format!("{sources}/{name}-{VERSION}");
+        output(Command::new("tar").args(["-xmf", &format!("{folder}.crate"), "-C", &sources]));
+        folder
     });
     output(install(home.path()).args(["--locked", "--path", &main, "--config", &patch(&kernels)]));
-    drop(sources);
+    fs::remove_dir_all(sources).unwrap();
     assert_answers(home.path());
 }

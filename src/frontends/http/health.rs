@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::Service;
 use super::body::json_response;
+use crate::actors::Engine;
 use crate::api::{self, Status};
 
 /// No actor blocks, so this is long. It is short of the 10 s that Prometheus waits.
@@ -28,13 +29,22 @@ pub(super) async fn strict(State(service): State<Service>) -> Response {
 
 /// The status, or why there is none.
 pub(super) async fn examine(service: &Service) -> Result<Status, String> {
-    if service.engine.is_draining() {
-        return Err("Pilotlight is stopping, and takes no new requests.".into());
-    }
-    within_patience(service.status()).await
+    unless_stopping(&service.engine, service.status()).await
 }
 
-pub(super) async fn within_patience(
+pub(super) async fn unless_stopping(
+    engine: &Engine,
+    asking: impl Future<Output = Result<Status, api::Error>>,
+) -> Result<Status, String> {
+    // Asked first, since a watch takes the asking for having seen every change so far.
+    let status = within_patience(asking).await;
+    match engine.is_draining() {
+        true => Err("Pilotlight is stopping, and takes no new requests.".into()),
+        false => status,
+    }
+}
+
+async fn within_patience(
     asking: impl Future<Output = Result<Status, api::Error>>,
 ) -> Result<Status, String> {
     let what = match tokio::time::timeout(PATIENCE, asking).await {

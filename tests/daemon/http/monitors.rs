@@ -41,6 +41,8 @@ fn a_daemon_that_finishes_its_last_answers_is_down() {
     });
     let body: Value = serde_json::from_str(&reply.text()).unwrap();
     assert_eq!(body["status"], "down");
+    let line: Value = serde_json::from_str(&web.get("/page/live").chunk().unwrap()).unwrap();
+    assert_eq!(line["error"], body["reasons"][0]);
 }
 
 #[test]

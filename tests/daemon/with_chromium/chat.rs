@@ -40,13 +40,15 @@ fn a_conversation_has_figures_folded_thinking_and_errors_in_words() {
     browser.click("#new");
     assert_eq!(browser.text("#log"), "");
     assert_eq!(converse(&browser, &long), "Good morning ☀");
+    assert_eq!(converse(&browser, &long), "Good morning ☀");
+    assert_says(browser.text(last), "no longer sees the oldest 1 turn");
     converse(&browser, &format!("{long}{long}"));
     assert_says(browser.text(".answer .error"), "context");
     assert_eq!(browser.each("#message", "it.value"), [long.repeat(2)]);
 
     // The daemon remembers the speeds, for a page that is opened later.
     browser.visit(&url_of(&web));
-    browser.wait_for_text("#speed", "3 answers");
+    browser.wait_for_text("#speed", "4 answers");
     browser.assert_clean(&url_of(&web), &["status of 400"]);
 }
 
@@ -86,7 +88,7 @@ fn markup_in_an_answer_a_name_or_a_reason_stays_text() {
         let path = home.write(&format!("{name}.gguf"), model);
         Web::of(Daemon::start(home, &path, &ANY_PORT))
     };
-    let intruders = "body :is(img, script, b)";
+    let intruders = "body :is(img, script, b):not(#welcome > img)";
 
     let web = serve(saying(&pieces).bytes());
     let browser = open(&web);

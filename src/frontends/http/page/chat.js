@@ -2,12 +2,14 @@
 
 import { Refusal, call, lines } from "./daemon.js";
 import { byId, fill, make, withAttributes } from "./dom.js";
-import { count, number, rate } from "./wording.js";
+import { count, delay, rate } from "./wording.js";
 
 const CUT_OFF = "The connection to Pilotlight was lost before the answer was complete. Send the message again.";
+const TOO_LONG = ["context_length_exceeded", "too_large"];
 const [log, box, models] = ["log", "message", "model"].map(byId);
 
-let messages = [];
+/** Each is a question and its answer. */
+let turns = [];
 /** Stops the answer that is under way, if one is. */
 let running = null;
 /** The reader has not scrolled away from the end of the conversation. */
@@ -32,6 +34,7 @@ function keepToEnd() {
 }
 
 class Answer {
+  unshown = null;
   text = document.createTextNode("");
   thinking = document.createTextNode("");
   fold = make("details", make("summary", "Thinking"), withAttributes(make("p", this.thinking), { dir: "auto" }));
@@ -43,14 +46,25 @@ class Answer {
     withAttributes(this.element, { "aria-label": "Answer", "aria-busy": true });
   }
 
+  /** Tokens may come faster than a long answer can be laid out, so they are shown once a frame. */
   add({ content = "", thinking = "" }) {
-    this.text.appendData(content);
-    this.thinking.appendData(thinking);
+    if (!this.unshown) requestAnimationFrame(() => this.show());
+    this.unshown ??= { content: "", thinking: "" };
+    this.unshown.content += content;
+    this.unshown.thinking += thinking;
+  }
+
+  show() {
+    if (!this.unshown) return;
+    this.text.appendData(this.unshown.content);
+    this.thinking.appendData(this.unshown.thinking);
+    this.unshown = null;
     this.fold.hidden = !this.thinking.length;
     keepToEnd();
   }
 
   end(...remarks) {
+    this.show();
     this.element.append(...remarks);
     keepToEnd();
     this.element.setAttribute("aria-busy", false);
@@ -61,7 +75,7 @@ function remarksOn(done) {
   const figures = [
     done.eval_count > 1 && `${rate((done.eval_count / done.eval_duration) * 1e9)} tokens/s`,
     count(done.eval_count, "token"),
-    `first after ${number(done.prompt_eval_duration / 1e9, 2)} s`,
+    `first after ${delay(done.prompt_eval_duration / 1e9)}`,
     done.devices.length && `on ${done.devices.join(" + ")}`,
   ];
   const troubles = [done.recoveries && `survived ${count(done.recoveries, "fault")}`, done.degraded && "degraded"];
@@ -76,25 +90,39 @@ function note(text) {
 }
 
 /** Gives the last line of the answer. */
-async function stream(conversation, answer, signal) {
-  const body = { messages: conversation, model: models.value || undefined, think: byId("think").checked };
+async function stream(messages, answer, signal) {
+  const body = { messages, model: models.value || undefined, think: byId("think").checked };
   for await (const line of lines(await call("api/chat", { body, signal }))) {
-    if (line.error) throw new Refusal(line.error);
+    if (line.error) throw new Refusal(line.error, { code: line.code });
     answer.add(line.message);
     if (line.done) return line;
   }
   throw new Refusal(CUT_OFF);
 }
 
+/** Gives the remarks on the answer. The oldest turns go, half at a time, until the context has room. */
+async function streamWithinContext(conversation, question, answer, signal) {
+  for (let dropped = 0; ; dropped += Math.ceil((conversation.length - dropped) / 2)) {
+    try {
+      const done = await stream([...conversation.slice(dropped).flat(), question], answer, signal);
+      conversation.splice(0, dropped);
+      const loss = `The model no longer sees the oldest ${count(dropped, "turn")}, for which its context has no room.`;
+      return [...remarksOn(done), ...(dropped ? [note(loss)] : [])];
+    } catch (error) {
+      if (!TOO_LONG.includes(error.code) || dropped === conversation.length) throw error;
+    }
+  }
+}
+
 async function send(content) {
-  const [conversation, question, answer] = [messages, { role: "user", content }, new Answer()];
+  const [conversation, question, answer] = [turns, { role: "user", content }, new Answer()];
   log.append(withAttributes(make("article.question", content), { "aria-label": "You", dir: "auto" }), answer.element);
   isAtEnd = true;
   keepToEnd();
   setRunning(new AbortController());
   const { signal } = running;
   try {
-    answer.end(...remarksOn(await stream([...conversation, question], answer, signal)));
+    answer.end(...(await streamWithinContext(conversation, question, answer, signal)));
   } catch (error) {
     if (!signal.aborted) {
       const why = error instanceof Refusal ? error.message : CUT_OFF;
@@ -105,10 +133,12 @@ async function send(content) {
       return;
     }
     answer.end(make("p.figures", make("span", "Stopped")));
+    // An empty answer would teach the model to give more of them.
+    if (!answer.text.length) return;
   } finally {
     setRunning(null);
   }
-  conversation.push(question, { role: "assistant", content: answer.text.data });
+  conversation.push([question, { role: "assistant", content: answer.text.data }]);
 }
 
 function setRunning(controller) {
@@ -151,7 +181,7 @@ box.addEventListener("keydown", (event) => {
 byId("stop").addEventListener("click", () => running?.abort());
 byId("new").addEventListener("click", () => {
   running?.abort();
-  messages = [];
+  turns = [];
   log.replaceChildren();
   box.focus();
 });

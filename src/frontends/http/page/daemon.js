@@ -4,9 +4,9 @@ const KEY_ITEM = `pilotlight-key:${location.pathname}`;
 
 /** An error that the daemon, or a proxy before it, put into words. */
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, { status, code } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -39,7 +39,8 @@ export async function call(path, { body, signal } = {}) {
   if (response.ok) return response;
   const told = await response.json().catch(() => null);
   const otherwise = `The server answered with status ${response.status}. Check that Pilotlight is running.`;
-  throw new Refusal(typeof told?.error === "string" ? told.error : otherwise, response.status);
+  const message = typeof told?.error === "string" ? told.error : otherwise;
+  throw new Refusal(message, { status: response.status, code: told?.code });
 }
 
 /** The objects of a response that has one on each line. */

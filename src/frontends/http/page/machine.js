@@ -1,7 +1,7 @@
 // The devices, memory, speed, and what has gone wrong.
 
 import { byId, fill, make, withAttributes, withVariables } from "./dom.js";
-import { ago, bytes, capital, count, number, rate, span } from "./wording.js";
+import { ago, bytes, capital, count, number, rate, span, unbroken } from "./wording.js";
 
 const HAPPENINGS = {
   failed: "failed",
@@ -30,9 +30,9 @@ function device({ id, name, state, reason, kernels, threads, restarts, upload, n
   const element = make(
     `li.${state}`,
     make("code", id),
-    make("div", make("strong", name), " ", make("span.quiet", facts.filter(Boolean).join(" · "))),
+    make("div", make("strong", name), " ", make("span.quiet", facts.filter(Boolean).map(unbroken).join(" · "))),
     make("span.badge", capital(state)),
-    reason && !isTold && make("p.note", reason),
+    reason && !isTold && make("p.note", capital(reason)),
   );
   return withAttributes(element, { "data-device": id });
 }
@@ -77,6 +77,6 @@ function incident({ time, device, what, reason, count: times }, now) {
     `li.${what}`,
     make("div", make("code", device), ` ${HAPPENINGS[what] ?? what}`, times > 1 && ` ${number(times)} times`),
     when,
-    reason && make("p.note", reason),
+    reason && make("p.note", capital(reason)),
   );
 }

@@ -74,7 +74,7 @@ pub(super) async fn live(State(service): State<Service>) -> Response {
             sleep(PAUSE).await;
             let _ = timeout(REFRESH, watch.stale()).await;
         }
-        let line = match health::within_patience(watch.read_measured()).await {
+        let line = match health::unless_stopping(&engine, watch.read_measured()).await {
             Ok(status) => json!({
                 "time": jiff::Timestamp::now().to_string(),
                 "status": status,

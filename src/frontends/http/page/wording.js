@@ -20,10 +20,15 @@ export function span(seconds) {
   return seconds >= 60 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds)} s`;
 }
 
+export const delay = (seconds) => (seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds, 1)} s`);
+
 /** Both times are the daemon's. */
 export function ago(time, now) {
   const seconds = (Date.parse(now) - Date.parse(time)) / 1000;
   return seconds < 60 ? "just now" : `${span(seconds)} ago`;
 }
 
-export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** A name such as `cuda:0` or `cpu.threads` keeps its case. */
+export const capital = (text) => text.replace(/^[a-z](?=[a-z]*( |$))/, (letter) => letter.toUpperCase());
+
+export const unbroken = (text) => text.replaceAll(" ", "\u00a0");

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use sha2::{Digest, Sha256};
 use toml::{Table, Value};
 
 use super::{Config, credential, paths};
@@ -78,7 +79,7 @@ impl FromStr for Override {
 impl Config {
     /// Reads `file`, or else the user's config file if there is one. Later overrides win.
     pub fn load(file: Option<&Path>, overrides: &[Override]) -> Result<Self, ConfigError> {
-        let mut draft = Draft::default();
+        let (mut draft, mut digest) = (Draft::default(), Sha256::new());
         let file = file.map(Path::to_owned).or_else(paths::user_config);
         if let Some(path) = file.clone() {
             let text = read_text(&path)?;
@@ -91,6 +92,7 @@ impl Config {
                 folder: path.parent().unwrap_or(&path),
             };
             for (key, value) in flatten(table) {
+                digest.update(format!("{key} = {value}\n"));
                 draft.set(&key, value, &origin)?;
             }
         }
@@ -101,7 +103,10 @@ impl Config {
         for Override { key, value } in overrides {
             draft.set(key, Value::String(value.clone()), &origin)?;
         }
-        draft.config.file = paths::ConfigFile(file);
+        draft.config.file = paths::ConfigFile {
+            path: file,
+            digest: digest.finalize().into(),
+        };
         Ok(draft.config.with_credentials())
     }
 }

@@ -10,7 +10,11 @@ const SYSTEM_STATE: &str = "/var/lib/pilotlight";
 
 /// The file that a config was read from. It is no setting, so it makes no two configs differ.
 #[derive(Clone, Debug, Default)]
-pub(super) struct ConfigFile(pub Option<PathBuf>);
+pub(super) struct ConfigFile {
+    pub path: Option<PathBuf>,
+    /// Of its settings, without the comments around them.
+    pub digest: [u8; 32],
+}
 
 impl PartialEq for ConfigFile {
     fn eq(&self, _: &Self) -> bool {
@@ -20,7 +24,12 @@ impl PartialEq for ConfigFile {
 
 impl Config {
     pub fn file(&self) -> Option<&Path> {
-        self.file.0.as_deref()
+        self.file.path.as_deref()
+    }
+
+    /// Whether their files held the same settings when each was read.
+    pub fn has_same_file_contents(&self, other: &Self) -> bool {
+        self.file.digest == other.file.digest
     }
 
     /// With the state folder that the service's unit gives it.

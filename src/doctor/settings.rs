@@ -15,7 +15,13 @@ pub fn examine(patient: &Patient) -> Vec<Finding> {
         // It is read again, since it may have been edited under a running daemon.
         Some(file) => match Config::load(Some(file), &[]) {
             Ok(written) => {
-                findings.push(CONFIG.ok(format!("{} is valid.", file.display())));
+                let valid = format!("{} is valid", file.display());
+                findings.push(match written.has_same_file_contents(config) {
+                    true => CONFIG.ok(format!("{valid}.")),
+                    false => CONFIG.note(format!(
+                        "{valid}, but has been edited since the daemon read it. `pilotlight reload` applies the change."
+                    )),
+                });
                 if holds_secret(&written) {
                     findings.extend(exposure(file, "a password or a key"));
                 }

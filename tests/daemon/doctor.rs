@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::commands::finish;
 use crate::harness::{BINARY, Daemon, Home, signal, wait_for};
@@ -139,6 +139,22 @@ fn a_running_daemon_gives_its_own_view() {
         .problems(1)
         .has("ports ok service", &address)
         .has("config problem service", "could not start with these");
+}
+
+#[test]
+fn an_edit_is_noted_until_it_is_reloaded() {
+    let home = Home::new();
+    let model = home.write("tiny.gguf", Tiny::babbling().bytes());
+    home.write("its.toml", "limits.queued = 5");
+    let daemon = Daemon::start(home, &model, &["--config", "its.toml"]);
+    daemon
+        .home
+        .write("its.toml", "# Mine\n[limits]\nqueued = 5");
+    Report::at(&daemon.home, &[]).has("config ok service", "is valid");
+    daemon.home.write("its.toml", "limits.queued = 6");
+    Report::at(&daemon.home, &[]).has("config note service", "pilotlight reload");
+    assert_eq!(daemon.ask(json!({"op": "reload"}))["event"], "reloaded");
+    Report::at(&daemon.home, &[]).has("config ok service", "is valid");
 }
 
 #[test]

@@ -1,9 +1,8 @@
 //! A command's connection to a daemon: the one that is running, or one of its own.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -68,6 +67,11 @@ impl Target {
 
     /// Connects to the running daemon.
     pub fn connect(&self) -> Outcome<Connection> {
+        Self::connect_by(&self.config()?)?.greeted()
+    }
+
+    /// Connects to its socket, for a caller that has its own way to wait for a silent daemon.
+    pub fn knock(&self) -> Outcome<Connection> {
         Self::connect_by(&self.config()?)
     }
 
@@ -75,7 +79,7 @@ impl Target {
     /// and its log and its status have the refusal.
     pub fn connect_despite_config(&self) -> Outcome<Connection> {
         match self.config() {
-            Ok(config) => Self::connect_by(&config),
+            Ok(config) => Self::connect_by(&config)?.greeted(),
             Err(error) if error.is_wrong_usage() => Err(error.into()),
             Err(error) => {
                 let mut config = Config::default();
@@ -86,7 +90,7 @@ impl Target {
     }
 
     fn connect_by(config: &Config) -> Outcome<Connection> {
-        let Some(running) = Connection::to_running(config, None)? else {
+        let Some(running) = Connection::to_socket(config, None)? else {
             let paths: Vec<_> = config
                 .socket_paths()
                 .iter()
@@ -100,11 +104,12 @@ impl Target {
 }
 
 impl AnyDaemon {
-    /// Connects again to the daemon of the command's own, or to whichever is running now.
+    /// Connects again to the daemon of the command's own, or to the socket of whichever is running
+    /// now, without waiting for an answer.
     pub fn reconnect(&self, connection: &mut Connection) -> Outcome {
         match &connection.own {
             Some((runtime, daemon)) => connection.stream = pair(runtime, daemon)?,
-            None => std::mem::swap(&mut connection.stream, &mut self.target.connect()?.stream),
+            None => std::mem::swap(&mut connection.stream, &mut self.target.knock()?.stream),
         }
         Ok(())
     }
@@ -143,6 +148,16 @@ impl Connection {
 
     /// Nothing, if no daemon is running.
     pub fn to_running(config: &Config, model: Option<String>) -> Outcome<Option<Self>> {
+        Self::to_socket(config, model)?
+            .map(Self::greeted)
+            .transpose()
+    }
+
+    fn greeted(self) -> Outcome<Self> {
+        greeting::await_daemon(self.socket()).map(|()| self)
+    }
+
+    fn to_socket(config: &Config, model: Option<String>) -> Outcome<Option<Self>> {
         Ok(find_daemon(config)?.map(|stream| Self {
             stream: BufReader::new(stream),
             model,
@@ -253,14 +268,17 @@ pub fn unexpected(event: Event) -> Box<dyn std::error::Error + Send + Sync> {
 fn find_daemon(config: &Config) -> Outcome<Option<UnixStream>> {
     for path in config.socket_paths() {
         match UnixStream::connect(&path) {
-            Ok(stream) => return greeting::await_daemon(&stream).map(|()| Some(stream)),
+            Ok(stream) => return Ok(Some(stream)),
             Err(error)
                 if matches!(
                     error.kind(),
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused
                 ) => {}
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                let (group, path) = (guarding_group(&path), path.display());
+                let (group, path) = (
+                    host::group_name(host::guarding_group(&path)),
+                    path.display(),
+                );
                 return Err(format!("You may not use Pilotlight's socket, {path}. Join the group {group} (sudo usermod -aG {group} $USER), and log in again.").into());
             }
             Err(error) => {
@@ -273,10 +291,4 @@ fn find_daemon(config: &Config) -> Outcome<Option<UnixStream>> {
         }
     }
     Ok(None)
-}
-
-/// The group of the socket, or of the folder that hides it.
-fn guarding_group(socket: &Path) -> String {
-    let file = socket.ancestors().find_map(|path| path.metadata().ok());
-    host::group_name(file.map_or(0, |file| file.gid()))
 }

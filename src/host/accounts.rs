@@ -1,5 +1,8 @@
 //! Users, and the groups that they are in.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
 use rustix::process::{getegid, geteuid, getgroups};
 
 use super::root::Root;
@@ -35,6 +38,22 @@ pub fn own_user() -> String {
 pub(super) fn user_name(id: u32) -> String {
     let users = Root::system().text("/etc/passwd").unwrap_or_default();
     column(&users, id, 0).map_or_else(|| id.to_string(), str::to_owned)
+}
+
+/// The number, if `/etc/group` has no name for it.
+pub fn group_name(id: u32) -> String {
+    group_name_in(&Root::system(), id)
+}
+
+pub(super) fn group_name_in(root: &Root, id: u32) -> String {
+    let groups = root.text("/etc/group").unwrap_or_default();
+    column(&groups, id, 0).map_or_else(|| id.to_string(), str::to_owned)
+}
+
+/// The group of a file, or of the folder that hides it.
+pub fn guarding_group(path: &Path) -> u32 {
+    let file = path.ancestors().find_map(|path| path.metadata().ok());
+    file.map_or(0, |file| file.gid())
 }
 
 fn lists(groups: &str, group: u32, user: &str) -> bool {

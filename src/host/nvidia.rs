@@ -106,7 +106,7 @@ fn bar(root: &Root, file: &str) -> Option<Bar> {
         Errno::ACCESS => {
             let (group, mode) = root.group_and_mode(file)?;
             Some(Bar::Mode {
-                group: super::group::name_in(root, group),
+                group: super::accounts::group_name_in(root, group),
                 admits_group: mode & 0o060 == 0o060,
             })
         }

@@ -53,6 +53,17 @@ fn a_chat_has_editing_pastes_commands_and_a_private_history() {
 }
 
 #[test]
+fn a_chat_names_its_model_or_says_what_is_wrong_before_anything_is_typed() {
+    let daemon = Daemon::serving(recalling("Yes."), &[]);
+    Terminal::pilotlight(&daemon.home, &["chat"]).expect("The model is tiny.");
+    let mut chat = Terminal::pilotlight(&daemon.home, &["chat", "-m", "absent"]);
+    chat.expect("note:")
+        .expect("absent")
+        .expect("Type a message");
+    chat.enter("/model tiny\r").enter("hi\r").expect("Yes.");
+}
+
+#[test]
 fn ctrl_c_ends_the_answer_and_not_the_chat_even_on_a_frozen_daemon() {
     let daemon = Daemon::serving(recalling("Yes."), &ROOMY);
     let mut chat = Terminal::pilotlight(&daemon.home, &["chat"]);
@@ -70,6 +81,16 @@ fn ctrl_c_ends_the_answer_and_not_the_chat_even_on_a_frozen_daemon() {
         daemon.wait_for_load(0, 0);
     }
     chat.enter("recall\r").expect("<one|Yes.|recall>");
+
+    // Neither a new connection nor the farewell waits for a daemon that stays frozen.
+    chat.enter(&long);
+    daemon.wait_for_load(1, 0);
+    signal(daemon.process.0.id(), Signal::STOP);
+    chat.press("\x03").expect("Stopped.");
+    chat.enter("two\r").expect("Waiting for Pilotlight");
+    chat.press("\x03").expect("Stopped.");
+    assert_eq!(chat.enter("\x04").exit_status(), Some(0));
+    assert_eq!(chat.output().matches("Waiting").count(), 1);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::chat::restart;
-use crate::harness::{BINARY, Daemon, Process, wait_for};
+use crate::harness::{BINARY, Daemon, Process, signal, wait_for};
 use crate::pty::Terminal;
 
 #[test]
@@ -30,6 +30,17 @@ fn a_watch_redraws_through_a_restart_and_restores_the_screen() {
     watch.expect("\x1b[H").expect("3 layers on cpu");
     watch.press("\x03").expect("\x1b[?1049l");
     assert_eq!(watch.exit_status(), Some(0));
+}
+
+#[test]
+fn a_watch_shows_a_frozen_daemon_on_its_own_screen() {
+    let daemon = Daemon::babbling(&[]);
+    signal(daemon.process.0.id(), Signal::STOP);
+    let mut watch = Terminal::pilotlight(&daemon.home, &["status", "--watch"]);
+    watch.expect("\x1b[H").expect("it is frozen");
+    signal(daemon.process.0.id(), Signal::CONT);
+    watch.expect("3 layers on cpu");
+    assert!(!watch.output().contains("note:"));
 }
 
 #[test]

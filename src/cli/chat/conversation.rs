@@ -12,6 +12,7 @@ use crate::api::{Code, DeviceId, Done, Error, Event, Finish};
 use crate::cli::Outcome;
 use crate::cli::answer::{Printer, note, notes};
 use crate::cli::client::{Connection, unexpected};
+use crate::cli::greeting::await_daemon;
 
 /// How long a restart may take, a draining stop included.
 const RESTART: Duration = Duration::from_secs(60);
@@ -68,8 +69,9 @@ impl Conversation {
 
     pub fn model_name(&mut self) -> Outcome<String> {
         // The daemon may have restarted since the last turn.
-        self.args.daemon.reconnect(&mut self.daemon)?;
-        (self.in_step, self.hung_up) = (false, false);
+        (self.in_step, self.hung_up) = (false, true);
+        self.call_again()?;
+        self.hung_up = false;
         plan(&mut self.daemon)
     }
 
@@ -184,7 +186,7 @@ impl Conversation {
     fn reconnect(&mut self) -> Outcome {
         let (start, mut told) = (Instant::now(), false);
         while self.hung_up {
-            match self.args.daemon.reconnect(&mut self.daemon) {
+            match self.call_again() {
                 Ok(()) => self.hung_up = false,
                 Err(error) if start.elapsed() > RESTART || self.interrupt.is_pressed() => {
                     return Err(error);
@@ -202,16 +204,22 @@ impl Conversation {
         Ok(())
     }
 
+    /// Ctrl-C ends the wait for a daemon that is frozen or starting.
+    fn call_again(&mut self) -> Outcome {
+        self.args.daemon.reconnect(&mut self.daemon)?;
+        self.interrupt.guard(self.daemon.socket().try_clone()?);
+        await_daemon(self.daemon.socket())
+    }
+
     fn tell(&mut self, done: &Done) {
         let moved = !self.devices.is_empty() && self.devices != done.devices;
         let notes = notes(done, moved);
+        // What has befallen this very answer is news, even if it befell the last one too.
+        if done.finish == Finish::Length || done.recoveries > 0 {
+            self.notes.clear();
+        }
         for news in notes.iter().filter(|it| !self.notes.contains(it)) {
             note(news);
-        }
-        if done.finish == Finish::Length && self.args.max_tokens.is_none() {
-            note(
-                "The answer was cut short, since the context is full. Ask for the rest, or start afresh with /new.",
-            );
         }
         (self.devices, self.notes) = (done.devices.clone(), notes);
     }

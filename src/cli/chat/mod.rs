@@ -46,6 +46,11 @@ pub fn run(args: Args) -> Outcome {
     let mut conversation = Conversation::start(args, interrupt.clone())?;
     if input.is_typed() {
         interrupt.listen()?;
+        // Now, and not once a long message has been typed.
+        match conversation.model_name() {
+            Ok(name) => eprintln!("The model is {}.", harmless(&name)),
+            Err(error) => note(&error.to_string()),
+        }
         eprintln!("Type a message, or /help. Ctrl-C stops an answer, and Ctrl-D leaves.");
     }
     while let Some(message) = input.message()? {

@@ -1,7 +1,6 @@
 //! Calling on the daemon, and what its answer or its silence means.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -150,9 +149,7 @@ fn refusal(socket: &Path, error: &io::Error) -> Reception {
         ErrorKind::NotFound => Reception::Absent,
         ErrorKind::ConnectionRefused => Reception::Dead,
         ErrorKind::PermissionDenied => {
-            // The socket's group, or that of the folder which hides it.
-            let file = socket.ancestors().find_map(|path| path.metadata().ok());
-            let group = file.map_or(0, |file| file.gid());
+            let group = host::guarding_group(socket);
             Reception::Forbidden {
                 group: host::group_name(group),
                 membership: Membership::of(group),

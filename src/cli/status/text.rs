@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 
 use crate::api::{
     Bytes, Count, DeviceState, DeviceStatus, Incident, ModelStatus, StageStatus, State, Status,
-    Upload,
+    Upload, word_for,
 };
 use crate::cli::terminal::{hanging, harmless};
 
@@ -33,7 +33,10 @@ pub fn describe(status: &Status) -> String {
         let widths = status.devices.iter().map(|device| cell(device).len());
         widths.max().unwrap_or(0)
     };
-    let widths = (widest(|it| it.id.to_string()), widest(|it| word(&it.state)));
+    let widths = (
+        widest(|it| it.id.to_string()),
+        widest(|it| word_for(&it.state)),
+    );
     for it in &status.devices {
         device(it, widths, status, &mut page);
     }
@@ -61,7 +64,7 @@ pub fn describe(status: &Status) -> String {
 }
 
 fn summary(status: &Status, page: &mut Page) {
-    let state = style(word(&status.state)).bold();
+    let state = style(word_for(&status.state)).bold();
     let state = match status.state {
         State::Ok => state.green(),
         State::Degraded => state.yellow(),
@@ -86,7 +89,7 @@ fn summary(status: &Status, page: &mut Page) {
 
 fn device(device: &DeviceStatus, widths: (usize, usize), status: &Status, page: &mut Page) {
     let (id, (id_width, state_width)) = (device.id, widths);
-    let state = style(word(&device.state));
+    let state = style(word_for(&device.state));
     let state = match device.state {
         DeviceState::Ready => state.green(),
         DeviceState::Asleep => state.cyan(),
@@ -154,7 +157,7 @@ fn share(stage: &StageStatus) -> String {
 }
 
 fn recount(incident: &Incident) -> String {
-    let mut line = format!("{} {}", incident.device, word(&incident.what));
+    let mut line = format!("{} {}", incident.device, word_for(&incident.what));
     if let Some(since) = &incident.since {
         let count = Count(incident.count as usize);
         line += &format!(" {count} times since {}", local(since));
@@ -193,9 +196,4 @@ fn local(time: &str) -> String {
                 .to_string()
         },
     )
-}
-
-/// A state, as the protocol spells it.
-fn word(state: &impl std::fmt::Debug) -> String {
-    format!("{state:?}").to_lowercase()
 }

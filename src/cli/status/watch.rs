@@ -69,7 +69,7 @@ pub fn run(args: &Args) -> Outcome {
 
 /// Keeps the connection only while it works.
 fn look(target: &Target, kept: &mut Option<Connection>) -> Outcome<Status> {
-    let mut daemon = kept.take().map_or_else(|| target.connect(), Ok)?;
+    let mut daemon = kept.take().map_or_else(|| target.knock(), Ok)?;
     daemon.socket().set_read_timeout(Some(PATIENCE))?;
     let status = daemon.status()?;
     *kept = Some(daemon);

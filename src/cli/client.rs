@@ -9,12 +9,11 @@ use tokio::runtime::Runtime;
 
 use super::pull::pull_with_progress;
 use super::settings::Settings;
-use super::{Outcome, greeting, serve};
+use super::{Outcome, barred, greeting, serve};
 use crate::actors::{Daemon, Preload};
 use crate::api::{Event, Reply, Status};
 use crate::config::{Config, ConfigError};
 use crate::frontends::socket;
-use crate::host;
 use crate::library::{Library, names_a_file};
 
 /// The flags of every command that talks to a daemon.
@@ -275,11 +274,7 @@ fn find_daemon(config: &Config) -> Outcome<Option<UnixStream>> {
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused
                 ) => {}
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                let (group, path) = (
-                    host::group_name(host::guarding_group(&path)),
-                    path.display(),
-                );
-                return Err(format!("You may not use Pilotlight's socket, {path}. Join the group {group} (sudo usermod -aG {group} $USER), and log in again.").into());
+                return Err(barred::explain(&path).into());
             }
             Err(error) => {
                 return Err(format!(

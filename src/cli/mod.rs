@@ -3,6 +3,7 @@
 mod aliases;
 mod answer;
 mod ask;
+mod barred;
 mod bench;
 mod chat;
 mod client;

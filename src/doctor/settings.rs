@@ -15,13 +15,7 @@ pub fn examine(patient: &Patient) -> Vec<Finding> {
         // It is read again, since it may have been edited under a running daemon.
         Some(file) => match Config::load(Some(file), &[]) {
             Ok(written) => {
-                let valid = format!("{} is valid", file.display());
-                findings.push(match written.has_same_file_contents(config) {
-                    true => CONFIG.ok(format!("{valid}.")),
-                    false => CONFIG.note(format!(
-                        "{valid}, but has been edited since the daemon read it. `pilotlight reload` applies the change."
-                    )),
-                });
+                findings.push(judge_valid(patient, file, &written));
                 if holds_secret(&written) {
                     findings.extend(exposure(file, "a password or a key"));
                 }
@@ -42,6 +36,21 @@ pub fn examine(patient: &Patient) -> Vec<Finding> {
     let template = config.template.as_deref().map(read_text);
     findings.extend(template.and_then(Result::err).map(|it| CONFIG.problem(it)));
     findings
+}
+
+fn judge_valid(patient: &Patient, file: &Path, written: &Config) -> Finding {
+    let file = file.display();
+    if written.has_same_file_contents(&patient.config) {
+        return CONFIG.ok(format!("{file} is valid."));
+    }
+    let edited = format!("{file} has been edited since the daemon read it.");
+    match patient.troubles("config refused").as_deref() {
+        // The next start would take it, wrong as it is.
+        Some([refusal, ..]) => {
+            CONFIG.problem(format!("{edited} {refusal} Then run `pilotlight reload`."))
+        }
+        _ => CONFIG.note(format!("{edited} `pilotlight reload` applies the change.")),
+    }
 }
 
 fn holds_secret(Config { mqtt, http, .. }: &Config) -> bool {

@@ -33,7 +33,7 @@ fn a_user_who_may_not_use_the_socket_is_told_the_group() {
                 .gid(NOBODY),
         );
         assert!(
-            status == 1 && error.contains("Join the group root"),
+            status == 1 && error.contains("the group root") && !error.contains("usermod"),
             "{error}"
         );
     }

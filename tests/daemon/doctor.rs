@@ -155,6 +155,12 @@ fn an_edit_is_noted_until_it_is_reloaded() {
     Report::at(&daemon.home, &[]).has("config note service", "pilotlight reload");
     assert_eq!(daemon.ask(json!({"op": "reload"}))["event"], "reloaded");
     Report::at(&daemon.home, &[]).has("config ok service", "is valid");
+
+    daemon.home.write("its.toml", "worker.wrapper = 'absent'");
+    assert_eq!(daemon.ask(json!({"op": "reload"}))["event"], "error");
+    Report::at(&daemon.home, &[])
+        .problems(1)
+        .has("config problem service", "Correct worker.wrapper");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::api::Subject::{Permissions, Service};
 use crate::api::{Checkup, Event, Finding, Reply};
-use crate::host::{self, Membership};
+use crate::cli::barred;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const RESTART: &str = "Restart it (sudo systemctl restart pilotlight)";
@@ -23,10 +23,7 @@ enum Reception {
     Absent,
     /// The socket is there, and nothing listens on it.
     Dead,
-    Forbidden {
-        group: String,
-        membership: Membership,
-    },
+    Forbidden(String),
     Silent(Duration),
     Broken(String),
     /// It has a status, and gave this in place of a checkup.
@@ -72,14 +69,7 @@ impl Visit {
             Reception::Dead => Service.problem(format!(
                 "Nothing listens on {socket}, as when a daemon has been killed. See its log, and start it again."
             )),
-            Reception::Forbidden { group, membership } => {
-                let remedy = match membership {
-                    Membership::Outside => format!("Join the group {group} (sudo usermod -aG {group} $USER), and log in again."),
-                    Membership::AtNextLogin => format!("You were added to the group {group} after you logged in. Log in again, or run `newgrp {group}`."),
-                    Membership::Active => format!("You are in its group, {group}, so a mode is wrong: the group needs rw on the socket, and x on each folder above it."),
-                };
-                Permissions.problem(format!("You may not use the socket {socket}. {remedy}"))
-            }
+            Reception::Forbidden(why) => Permissions.problem(why),
             Reception::Silent(limit) => Service.problem(format!(
                 "The daemon on {socket} did not answer within {} s: it is frozen, starting or very busy. Try a longer --timeout, and see its log; if it fails at each start, `systemctl status pilotlight` says why. {RESTART} if it stays silent.",
                 limit.as_secs()
@@ -148,13 +138,7 @@ fn refusal(socket: &Path, error: &io::Error) -> Reception {
     match error.kind() {
         ErrorKind::NotFound => Reception::Absent,
         ErrorKind::ConnectionRefused => Reception::Dead,
-        ErrorKind::PermissionDenied => {
-            let group = host::guarding_group(socket);
-            Reception::Forbidden {
-                group: host::group_name(group),
-                membership: Membership::of(group),
-            }
-        }
+        ErrorKind::PermissionDenied => Reception::Forbidden(barred::explain(socket)),
         _ => Reception::Broken(error.to_string()),
     }
 }
@@ -168,19 +152,6 @@ mod tests {
     fn judge(reception: Reception, packaged: bool) -> Vec<Finding> {
         let sockets = "s.sock".into();
         Visit { sockets, reception }.judge(packaged)
-    }
-
-    #[test]
-    fn each_way_of_being_kept_out_has_its_own_remedy() {
-        for (membership, remedy) in [
-            (Membership::Outside, "usermod -aG llm"),
-            (Membership::AtNextLogin, "newgrp llm"),
-            (Membership::Active, "a mode is wrong"),
-        ] {
-            let group = "llm".into();
-            let findings = judge(Reception::Forbidden { group, membership }, true);
-            assert_findings(&findings, &[(Problem, remedy)]);
-        }
     }
 
     #[test]

@@ -72,7 +72,10 @@ fn config_page() -> Roff {
     page.control("TH", ["pilotlight.toml", "5", " ", SOURCE])
         .control("SH", ["NAME"])
         .text([roman("pilotlight.toml - the settings of pilotlight(1)")])
-        .control("SH", ["DESCRIPTION"]);
+        .control("SH", ["DESCRIPTION"])
+        .text([roman(
+            "The value beside each key is an example, and not always its default.",
+        )]);
     for paragraph in CONFIG.split("\n\n") {
         let (comment, rest): (Vec<_>, Vec<_>) = paragraph
             .lines()

@@ -139,6 +139,13 @@ impl Browser {
         self.post(&path, json!({"text": text}));
     }
 
+    /// Typing takes a frame for each key, which on a busy machine is minutes for a long text.
+    #[track_caller]
+    pub fn paste_in(&self, selector: &str, text: &str) {
+        self.click(selector);
+        self.devtools("Input.insertText", json!({"text": text}));
+    }
+
     /// Leaves `NAME.png` in `target/tmp`.
     pub fn photograph(&self, name: &str) {
         let moving = "document.getAnimations().some(it => it instanceof CSSTransition)";

@@ -24,7 +24,8 @@ fn open(web: &Web) -> Browser {
 fn converse(browser: &Browser, message: &str) -> String {
     let ended = || browser.each(".answer[aria-busy=false]", "1").len();
     let before = ended();
-    browser.type_in("#message", &format!("{message}{ENTER}"));
+    browser.paste_in("#message", message);
+    browser.type_in("#message", ENTER);
     browser.wait("the answer", || ended() > before);
     browser.text(".answer:last-child .text")
 }

@@ -22,7 +22,7 @@ fn smollm2_answers_while_its_card_is_away() {
     let model = rig.home.path("SmolLM2-135M-Instruct.gguf");
     std::fs::copy(Path::new(&models).join("smol-Q8_0.gguf"), &model).unwrap();
     let split = format!("devices.use=cuda:0={ON_CARD},cpu={}", LAYERS - ON_CARD);
-    let whole = [&["cuda:0"; ON_CARD][..], &["cpu"; LAYERS - ON_CARD]].concat();
+    let whole = [&["cpu"; LAYERS - ON_CARD][..], &["cuda:0"; ON_CARD]].concat();
     let arguments = [
         ANY_PORT,
         ["--model", model.to_str().unwrap()],
@@ -42,7 +42,8 @@ fn smollm2_answers_while_its_card_is_away() {
     }
     let questions = [
         "In one sentence, what is a home server good for?",
-        "Suggest a short name for mine.",
+        "In one sentence, why should I make backups?",
+        "What is the capital of Portugal?",
     ];
     for question in questions {
         assert!(!converse(&browser, question).is_empty());
@@ -52,7 +53,10 @@ fn smollm2_answers_while_its_card_is_away() {
     }
 
     set_fault(&web.daemon.home, 0, "");
+    // By now its next try may be minutes away.
+    web.daemon.ask(json!({"op": "restart", "device": "cuda:0"}));
     wait_for_lanes(&browser, &whole);
     browser.wait_for_text("#state", "All is well");
+    browser.resize(1280, 850);
     browser.photograph("page");
 }

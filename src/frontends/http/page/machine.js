@@ -62,7 +62,7 @@ function speed(speeds, now) {
     return withAttributes(bar, { title, "data-device": devices[0] });
   });
   const seconds = (Date.parse(now) - Date.parse(speeds[0].time)) / 1000;
-  const extent = `${count(speeds.length, "answer")} in ${span(Math.max(seconds, 60))}`;
+  const extent = `${count(speeds.length, "answer")} in ${span(Math.max(seconds, 1))}`;
   const summary = `${count(speeds.length, "answer")}, from ${rate(least)} to ${rate(most)} tokens a second`;
   return [
     make("p.latest", make("strong", rate(rates.at(-1))), make("span.quiet", ` tokens/s, ${ago(speeds.at(-1).time, now)}`)),

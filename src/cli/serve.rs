@@ -126,6 +126,7 @@ pub(super) async fn start(
 
 /// The daemon only passes messages, and more threads would take cores from the workers.
 pub(super) fn runtime() -> std::io::Result<Runtime> {
+    host::heap::keep_in_one_piece();
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(16)

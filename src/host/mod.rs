@@ -8,6 +8,7 @@ mod cgroup;
 mod confine;
 mod cores;
 mod cpu_name;
+pub mod heap;
 pub mod log;
 mod memory;
 mod mounts;

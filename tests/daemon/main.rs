@@ -15,6 +15,7 @@ mod conversations;
 mod doctor;
 mod families;
 mod faults;
+mod footprint;
 mod forms;
 mod gpu;
 mod harness;

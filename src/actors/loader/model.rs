@@ -13,6 +13,7 @@ use crate::actors::address::Address;
 use crate::actors::engine_supervisor::Wiring;
 use crate::actors::{scheduler, warm};
 use crate::api::{Bytes, Code, Count, Error, Sampling};
+use crate::host::heap;
 use crate::library::Alias;
 use crate::model::gguf::{Gguf, Metadata};
 use crate::model::{Network, Problem};
@@ -76,6 +77,7 @@ impl Drop for Model {
     fn drop(&mut self) {
         self.scheduler
             .send(scheduler::Message::Notice(Notice::Close(self.weights.id)));
+        heap::trim_soon();
     }
 }
 

@@ -1,19 +1,24 @@
 #!/usr/bin/env python3
 """Measure what Pilotlight takes: its binary, its memory, its wake-ups, and its time to start.
 
-Memory and wake-ups are those of the daemon and all its workers, with HTTP on. The start is timed
-against llama.cpp, in turns, with the model in the page cache.
+Memory and wake-ups are those of the daemon and all its workers, with HTTP on and a watchdog to
+feed, as in the service. The start is timed against llama.cpp, in turns, with the model in the page
+cache.
 
     cargo build --release && $(tests/setup python) benches/footprint.py big-Q4_K_M.gguf
 """
 
 import argparse
 import multiprocessing
+import os
 import re
+import socket
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import product
@@ -30,25 +35,40 @@ from llama_context import BATCH, Model, open_context
 
 MB = 1e6
 PROMPT = "The capital of France is"
-SETTLING_SECONDS = 15
-IDLE_SECONDS = 30
+SETTLING_SECONDS = 40  # past the timers that a load and a request set once
+IDLE_SECONDS = 60
+UNIT = Path(__file__).resolve().parents[1] / "systemd" / "pilotlight.service"
 
 
 def verdict(value: float, limit: float) -> str:
     return f"({'met' if value < limit else 'MISSED'}: under {limit:g})"
 
 
+def stand_in_for_systemd(folder: str) -> list[str]:
+    """A command under which a daemon reports its status and feeds the unit's watchdog."""
+    path = Path(folder) / "notify"
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    listener.bind(str(path))
+
+    def drain() -> None:
+        while listener.recv(4096):
+            pass
+
+    threading.Thread(target=drain, daemon=True).start()
+    (seconds,) = re.findall(r"^WatchdogSec=(\d+)s?$", UNIT.read_text(), re.MULTILINE)
+    watchdog = f"WATCHDOG_PID=$$ WATCHDOG_USEC={int(seconds) * 1_000_000}"
+    return ["env", f"NOTIFY_SOCKET={path}", "sh", "-c", f'{watchdog} exec "$@"', "sh"]
+
+
 def start(
-    options: argparse.Namespace, state: str, model: Path | None
+    options: argparse.Namespace, state: str, model: Path | None, under: Sequence[str] = ()
 ) -> AbstractContextManager[Daemon]:
     # The empty config keeps the user's own, and its model, out of it.
-    config = Path(state) / "empty.toml"
-    config.touch()
-    arguments: list[str | Path] = ["--config", config, "--state-dir", state]
+    arguments: list[str | Path] = ["--config", os.devnull, "--state-dir", state]
     arguments += ["--http", "127.0.0.1:0"]
     if model:
         arguments += ["--model", model.resolve(), "--devices", "cpu"]
-    return launch(arguments, options)
+    return launch(arguments, options, under)
 
 
 def threads(daemon: Daemon) -> list[Path]:
@@ -73,7 +93,7 @@ def memory(daemon: Daemon, model: Path | None) -> Counter[str]:
 
 
 def wake_ups(daemon: Daemon) -> float:
-    """Context switches a second. A thread that spins has no need to wake, so it is an error."""
+    """Voluntary context switches a second. A thread that spins makes none, so it is an error."""
     time.sleep(SETTLING_SECONDS)
     tasks = threads(daemon)
     cpu_before = daemon.cpu_seconds()
@@ -81,7 +101,7 @@ def wake_ups(daemon: Daemon) -> float:
 
     def switches() -> dict[Path, int]:
         texts = {task: (task / "status").read_text() for task in tasks if task.exists()}
-        pattern = r"ctxt_switches:\s+(\d+)"
+        pattern = r"\bvoluntary_ctxt_switches:\s+(\d+)"
         return {task: sum(map(int, re.findall(pattern, text))) for task, text in texts.items()}
 
     before = switches()
@@ -155,13 +175,14 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="pilotlight-bench-") as state:
-        with start(options, state, None) as daemon:
+        as_a_service = stand_in_for_systemd(state)
+        with start(options, state, None, as_a_service) as daemon:
             size = options.binary.stat().st_size / MB
             print(f"The binary has {size:.1f} MB {verdict(size, 30)}")
             daemon.wait_for("it listened", daemon.listens)
             daemon.worker()
             report_idle("With no model", daemon, None, 20)
-        with start(options, state, options.model) as daemon:
+        with start(options, state, options.model, as_a_service) as daemon:
             # Long enough to fill the largest step, so that all scratch memory has been touched.
             daemon.first_token({"prompt": "Is the hall light on? " * 60, "max_tokens": 32})
             title = f"With {options.model.stem}, beyond its mapped file and attention state"

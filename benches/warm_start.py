@@ -31,10 +31,10 @@ class Machine:
         self.state = state
 
     def boot(self) -> AbstractContextManager[Daemon]:
-        model = self.options.model.resolve()
-        return launch(
-            ["--model", model, "--state-dir", self.state, "--devices", "cpu"], self.options
-        )
+        # The empty config keeps the user's own out of it.
+        arguments: list[str | Path] = ["--config", os.devnull, "--state-dir", self.state]
+        arguments += ["--model", self.options.model.resolve(), "--devices", "cpu"]
+        return launch(arguments, self.options)
 
     def files(self, pattern: str) -> set[Path]:
         return set((self.state / "warm").glob(pattern))

@@ -50,7 +50,7 @@ fn judge(facts: &Facts, config: &config::Cpu) -> Vec<Finding> {
         CPU.note(format!(
             "{kernels} Remove cpu.kernels to use {best}, which is faster."
         ))
-    } else if set == KernelSet::Portable && cfg!(target_arch = "x86_64") {
+    } else if set < KernelSet::Avx2 && cfg!(target_arch = "x86_64") {
         CPU.note(format!("{kernels} It has no AVX2, so it is slow. If this is a virtual machine, set its CPU type to \"host\"."))
     } else {
         CPU.ok(kernels)
@@ -62,7 +62,7 @@ fn judge(facts: &Facts, config: &config::Cpu) -> Vec<Finding> {
     let reason = &cores.reason;
     let threads = match config.threads {
         None => CPU.ok(format!("{}, for {reason}.", count(cores.threads))),
-        Some(threads) if threads > cores.threads => CPU.note(format!(
+        Some(threads) if threads > cores.ceiling => CPU.note(format!(
             "{} by cpu.threads, with only {reason}. They wait for each other; remove the setting.",
             count(threads)
         )),
@@ -85,6 +85,7 @@ mod tests {
             in_use: None,
             cores: Cores {
                 threads: 2,
+                ceiling: 2,
                 reason: "a cgroup quota of 2 CPUs".into(),
             },
         };

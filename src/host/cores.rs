@@ -3,44 +3,72 @@
 //! Two threads on one core share its vector units, and threads beyond a CPU quota are frozen in
 //! turn while the others spin at a barrier. So more threads than this only slow a step down.
 
-use std::collections::HashSet;
-
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::cgroup::{self, Group, Version};
 use super::root::Root;
+use super::topology::{self, Topology};
+
+/// A matrix of a usual model has 64 to 128 panels, and each thread needs a few so that they end
+/// together. Answers are bound by memory well before that.
+const MOST_THREADS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cores {
     /// At least 1.
     pub threads: usize,
+    /// With more than this, threads would share a core or a quota.
+    pub ceiling: usize,
     /// What set the number, such as `8 physical cores` or `a cgroup quota of 1.5 CPUs`.
     pub reason: String,
 }
 
 impl Cores {
-    /// The physical cores in the calling thread's affinity mask, capped by the cgroup CPU quota.
+    /// The useful physical cores in the calling thread's affinity mask, capped by the cgroup CPU quota.
     pub fn read() -> Self {
         Self::read_from(&Root::system(), &allowed_cpus())
     }
 
     fn read_from(root: &Root, allowed: &[usize]) -> Self {
-        let cores = physical_cores(root, allowed).max(1);
-        if let Some(quota) = tightest_quota(root).filter(|&quota| quota < cores as f64) {
+        let topology = Topology::read(root, allowed);
+        let cores = (topology.fast + topology.efficient).max(1);
+        let threads = cores.min(MOST_THREADS);
+        if let Some(quota) = tightest_quota(root).filter(|&quota| quota < threads as f64) {
             let shown = (quota * 100.0).floor() / 100.0;
             let unit = if shown == 1.0 { "CPU" } else { "CPUs" };
             return Self {
                 threads: (quota as usize).max(1),
+                ceiling: (quota as usize).max(1),
                 reason: format!("a cgroup quota of {shown} {unit}"),
             };
         }
-        let unit = if cores == 1 { "core" } else { "cores" };
-        let masked = online_cpus(root).is_some_and(|online| allowed.len() < online);
+        let masked = topology::online_cpus(root).is_some_and(|online| allowed.len() < online);
         let place = if masked { " in the affinity mask" } else { "" };
-        Self {
-            threads: cores,
-            reason: format!("{cores} physical {unit}{place}"),
+        let mut reason = format!("{}{place}", describe(&topology));
+        if topology.nodes > 1 {
+            reason += &format!(" over {} NUMA nodes", topology.nodes);
         }
+        if cores > MOST_THREADS {
+            reason +=
+                &format!(", of which more than {MOST_THREADS} would mostly wait for each other");
+        } else if topology.slow > 0 {
+            reason += &format!(", and {} more that are too slow to help", topology.slow);
+        }
+        Self {
+            threads,
+            ceiling: cores + topology.slow,
+            reason,
+        }
+    }
+}
+
+fn describe(topology: &Topology) -> String {
+    match (topology.fast, topology.efficient) {
+        (fast @ 1.., efficient @ 1..) => {
+            format!("{fast} performance and {efficient} efficiency cores")
+        }
+        (fast, efficient) if fast + efficient <= 1 => "1 physical core".into(),
+        (fast, efficient) => format!("{} physical cores", fast + efficient),
     }
 }
 
@@ -52,32 +80,6 @@ fn allowed_cpus() -> Vec<usize> {
         // A sandbox forbids the call, or the kernel's mask is wider than `CpuSet`.
         Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
     }
-}
-
-/// The CPUs of one core all give the same list of siblings. `core_id` would not do: it repeats
-/// across sockets, and across clusters on Arm. A CPU without a list counts as a core of its own.
-fn physical_cores(root: &Root, cpus: &[usize]) -> usize {
-    let core_of = |cpu: &usize| {
-        root.text(format!(
-            "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        ))
-        .ok_or(*cpu)
-    };
-    cpus.iter().map(core_of).collect::<HashSet<_>>().len()
-}
-
-/// Counts a list such as `0-3,8`.
-fn online_cpus(root: &Root) -> Option<usize> {
-    let list = root.text("/sys/devices/system/cpu/online")?;
-    let length = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let gap = last
-            .parse::<usize>()
-            .ok()?
-            .checked_sub(first.parse().ok()?)?;
-        Some(gap + 1)
-    };
-    list.trim().split(',').map(length).sum()
 }
 
 fn tightest_quota(root: &Root) -> Option<f64> {
@@ -105,6 +107,8 @@ fn quota(root: &Root, group: &Group) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
     use crate::host::root::FakeRoot;
 
@@ -201,6 +205,51 @@ mod tests {
             .with("/sys/fs/cgroup/cpu/lxc/app/cpu.cfs_quota_us", "-1")
             .with("/sys/fs/cgroup/cpu/lxc/app/cpu.cfs_period_us", "100000");
         check(&machine, &ALL, 1, "a cgroup quota of 1 CPU");
+    }
+
+    fn with_each(machine: FakeRoot, cpus: Range<usize>, file: &str, text: &str) -> FakeRoot {
+        cpus.fold(machine, |machine, cpu| {
+            machine.with(&format!("/sys/devices/system/cpu/cpu{cpu}/{file}"), text)
+        })
+    }
+
+    #[test]
+    fn ninety_virtual_cpus_in_four_nodes_get_a_bounded_number() {
+        let lists = ["0-22", "23-45", "46-67", "68-89"].into_iter().enumerate();
+        let machine = FakeRoot::empty().with("/sys/devices/system/node/online", "0-3");
+        let machine = lists.fold(machine, |machine, (node, list)| {
+            machine.with(
+                &format!("/sys/devices/system/node/node{node}/cpulist"),
+                list,
+            )
+        });
+        let all: Vec<_> = (0..90).collect();
+        let reason = "90 physical cores over 4 NUMA nodes, of which more than 32 would mostly \
+                      wait for each other";
+        check(&machine, &all, 32, reason);
+        assert_eq!(Cores::read_from(&machine.root, &all).ceiling, 90);
+        check(&machine, &all[23..46], 23, "23 physical cores");
+    }
+
+    #[test]
+    fn efficiency_cores_count_unless_they_lack_the_shared_cache() {
+        let machine = FakeRoot::empty().with("/sys/devices/cpu_atom/cpus", "2-11\n");
+        let machine = with_each(machine, 0..10, "cache/index3/level", "3");
+        let reason = "2 performance and 8 efficiency cores, and 2 more that are too slow to help";
+        check(&machine, &(0..12).collect::<Vec<_>>(), 10, reason);
+    }
+
+    #[test]
+    fn the_little_cores_of_an_arm_board_count_only_if_they_are_all_that_is_allowed() {
+        let machine = with_each(FakeRoot::empty(), 0..4, "cpu_capacity", "414\n");
+        let machine = with_each(machine, 4..8, "cpu_capacity", "1024\n");
+        check(
+            &machine,
+            &ALL,
+            4,
+            "4 physical cores, and 4 more that are too slow to help",
+        );
+        check(&machine, &ALL[..4], 4, "4 physical cores");
     }
 
     #[test]

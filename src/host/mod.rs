@@ -19,6 +19,7 @@ mod process;
 mod proven;
 mod root;
 pub mod systemd;
+mod topology;
 
 pub use accounts::{Membership, group_name, guarding_group, own_user};
 pub use confine::{Needs, confine};

@@ -117,7 +117,9 @@ impl State {
         let Some(id) = self.device_whose(|life| life.generation == generation) else {
             return;
         };
-        let Cores { threads, reason } = &self.cores;
+        let Cores {
+            threads, reason, ..
+        } = &self.cores;
         let mut status = self.devices[&id].status(DeviceState::Ready);
         let (set, kernels, means, caveat) = match readiness {
             Readiness::Cpu(set) => {

@@ -46,6 +46,7 @@ impl State {
 pub(super) fn cores_of(config: &Config) -> Cores {
     match config.cpu.threads {
         Some(threads) => Cores {
+            ceiling: threads,
             threads,
             reason: "as configured".into(),
         },

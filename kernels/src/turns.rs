@@ -27,6 +27,7 @@ impl Turns {
         }
     }
 
+    #[inline(always)]
     pub fn turn(&self, token: usize, head: &mut [f32]) {
         let turns = &self.table[token * self.pairs..][..self.pairs];
         let turn = |[x, y]: [f32; 2], [cos, sin]: [f32; 2]| [x * cos - y * sin, x * sin + y * cos];

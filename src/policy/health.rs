@@ -370,26 +370,24 @@ mod tests {
     }
 
     #[test]
+    #[cfg(target_arch = "x86_64")]
     fn an_illegal_instruction_in_a_cards_worker_lowers_the_set_and_counts_against_the_card() {
-        let (mut health, mut set) = (card(), KernelSet::Avx512);
+        let (mut health, mut set) = (card(), KernelSet::Avx);
         let mut fail = || {
             health.ready(Some(set));
             let wait = lose(&mut health, Cause::IllegalInstruction, false);
             set = health.cap().unwrap();
             (set, wait)
         };
-        use KernelSet::{Avx2, Portable};
-        let expected = [(Avx2, 0), (Portable, 1), (Portable, 2), (Portable, 4)];
+        use KernelSet::{Portable, Sse};
+        let expected = [(Sse, 0), (Portable, 1), (Portable, 2), (Portable, 4)];
         assert_eq!([(); 4].map(|()| fail()), expected);
     }
 
     #[test]
     fn an_illegal_instruction_lowers_the_kernel_set_at_once() {
         let mut health = Health::new(DeviceId::Cpu, None);
-        for (used, next) in [
-            (KernelSet::Avx512, KernelSet::Avx2),
-            (KernelSet::Avx2, KernelSet::Portable),
-        ] {
+        for &[next, used] in KernelSet::ALL.array_windows().rev() {
             health.ready(Some(used));
             assert_eq!(lose(&mut health, Cause::IllegalInstruction, false), 0);
             assert_eq!(health.cap(), Some(next));

@@ -139,9 +139,9 @@ fn stopping_ends_each_request_with_an_error_and_removes_the_socket() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn an_illegal_instruction_brings_a_lower_kernel_set_and_a_reason() {
-    let daemon = Daemon::babbling(&["--set", "cpu.kernels=avx2"]);
+    let daemon = Daemon::babbling(&["--set", "cpu.kernels=sse"]);
     let worker = daemon.worker();
-    let had_a_lower_set = daemon.status()["devices"][0]["kernels"] == "avx2";
+    let had_a_lower_set = daemon.status()["devices"][0]["kernels"] == "sse";
     signal(worker, Signal::ILL);
     daemon.worker_other_than(worker);
     let device = &daemon.status()["devices"][0];

@@ -14,7 +14,7 @@ fn each_cpu_gets_a_kernel_set_that_it_has_and_the_same_scores() {
     let native = Daemon::babbling(&[]).ask(score.clone());
     for (cpu, kernels) in [
         ("qemu64", "portable"),
-        ("IvyBridge", "portable"),
+        ("IvyBridge", "avx"),
         ("Haswell", "avx2"),
     ] {
         let daemon =

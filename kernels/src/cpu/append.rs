@@ -4,7 +4,9 @@ use half::f16;
 
 use super::disjoint::Disjoint;
 use super::elementwise::normalise;
+use super::halves::narrow;
 use super::pool::Pool;
+use super::simd::Simd;
 use super::vectors::Vectors;
 use crate::turns::Turns;
 use crate::{Batch, Heads, PAGE_TOKENS, Pages, Projection, Slot};
@@ -36,6 +38,7 @@ impl<'a> Treatment<'a> {
         }
     }
 
+    #[inline(always)]
     fn apply(&self, token: usize, head: usize, values: &mut [f32]) {
         if let Some(bias) = self.bias {
             let bias = &bias[head * values.len()..];
@@ -56,7 +59,8 @@ impl<'a> Treatment<'a> {
 /// `queries` has a row for every token, and so have the keys and the values.
 ///
 /// An item is a key head: the tokens of a page share cache lines, and heads do not.
-pub fn append(
+pub fn append<S: Simd>(
+    simd: S,
     pool: &Pool,
     state: State,
     (treatment, queries): (Treatment, &mut [f32]),
@@ -66,23 +70,29 @@ pub fn append(
     let group = queries.len() / tokens / (heads.count * heads.size);
     let queries = Disjoint::new(queries);
     pool.run(heads.count, &|head| {
-        for token in 0..tokens {
-            let first = (token * heads.count + head) * group * heads.size;
-            // SAFETY: only this item uses this head's part of each token's row.
-            let own = unsafe { queries.part(first..first + group * heads.size) };
-            for (index, query) in own.chunks_exact_mut(heads.size).enumerate() {
-                treatment.apply(token, head * group + index, query);
-            }
-        }
-        if let Some(stored) = &stored {
-            // SAFETY: only this item uses this head.
-            unsafe { append_head(state, head, stored) };
-        }
+        simd.run(
+            #[inline(always)]
+            || {
+                for token in 0..tokens {
+                    let first = (token * heads.count + head) * group * heads.size;
+                    // SAFETY: only this item uses this head's part of each token's row.
+                    let own = unsafe { queries.part(first..first + group * heads.size) };
+                    for (index, query) in own.chunks_exact_mut(heads.size).enumerate() {
+                        treatment.apply(token, head * group + index, query);
+                    }
+                }
+                if let Some(stored) = &stored {
+                    // SAFETY: only this item uses this head.
+                    unsafe { append_head(state, head, stored) };
+                }
+            },
+        )
     });
 }
 
 /// # Safety
 /// Nothing else may use this head of the batch's pages meanwhile.
+#[inline(always)]
 unsafe fn append_head(state: State, head: usize, sources: &[(Treatment, &[f32]); 2]) {
     let State {
         batch,
@@ -91,7 +101,7 @@ unsafe fn append_head(state: State, head: usize, sources: &[(Treatment, &[f32]);
         heads,
     } = state;
     let mut treated = [(); 2].map(|()| vec![0.0; heads.size]);
-    let mut token = 0;
+    let (mut token, mut key) = (0, vec![f16::ZERO; heads.size]);
     for run in &batch.runs {
         let first_page = run.pages[run.start / PAGE_TOKENS];
         if let Some(source) = run.copy_from.filter(|source| *source != first_page) {
@@ -106,23 +116,25 @@ unsafe fn append_head(state: State, head: usize, sources: &[(Treatment, &[f32]);
                 );
                 treatment.apply(token, head, to);
             }
+            for (half, value) in key.iter_mut().zip(&treated[0]) {
+                *half = narrow(*value);
+            }
             // SAFETY: the caller's promise.
             let stored = unsafe { pages.head_mut(run.pages[position / PAGE_TOKENS], slot, head) };
-            store(stored, position % PAGE_TOKENS, &treated[0], &treated[1]);
+            store(stored, position % PAGE_TOKENS, &key, &treated[1]);
             token += 1;
         }
     }
 }
 
-fn store(head: &mut [f16], place: usize, key: &[f32], value: &[f32]) {
+#[inline(always)]
+fn store(head: &mut [f16], place: usize, key: &[f16], value: &[f32]) {
     let (keys, values) = head.split_at_mut(head.len() / 2);
-    // The `const` conversion is plain arithmetic: the other asks the CPU what it can do, and a
-    // virtual machine may answer wrongly.
-    for (stored, key) in keys[place..].iter_mut().step_by(PAGE_TOKENS).zip(key) {
-        *stored = f16::from_f32_const(*key);
+    for (stored, key) in keys.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(key) {
+        stored[place] = *key;
     }
     let padded_size = values.len() / PAGE_TOKENS;
     for (stored, value) in values[place * padded_size..].iter_mut().zip(value) {
-        *stored = f16::from_f32_const(*value);
+        *stored = narrow(*value);
     }
 }

@@ -11,6 +11,7 @@ mod detached;
 mod disjoint;
 mod elementwise;
 mod experts;
+mod halves;
 mod input;
 mod kernel_set;
 mod pool;
@@ -20,6 +21,7 @@ mod routing;
 mod simd;
 mod stage;
 mod unpack;
+mod unrolled;
 mod vectors;
 
 use std::rc::Rc;
@@ -126,7 +128,7 @@ impl Backend for Cpu {
 }
 
 fn best(cap: Option<KernelSet>) -> (KernelSet, Box<dyn Compile>) {
-    let sets = KernelSet::ALL.into_iter().rev();
+    let sets = KernelSet::ALL.iter().copied().rev();
     let mut allowed = sets.filter(|set| cap.is_none_or(|cap| *set <= cap));
     let best = allowed.find_map(|set| Some((set, detect(set)?)));
     best.expect("every CPU has the portable set, and every cap allows it")
@@ -140,10 +142,19 @@ fn detect(set: KernelSet) -> Option<Box<dyn Compile>> {
     match set {
         KernelSet::Portable => Some(compiler(simd::Portable)),
         #[cfg(target_arch = "x86_64")]
-        KernelSet::Avx2 => simd::Avx2::detect().map(compiler),
+        KernelSet::Sse => simd::Sse::detect().map(compiler),
+        #[cfg(target_arch = "x86_64")]
+        KernelSet::Avx => simd::Avx::detect().map(compiler),
+        #[cfg(target_arch = "x86_64")]
+        KernelSet::Avx2 => simd::Avx2::<false>::detect().map(compiler),
+        #[cfg(target_arch = "x86_64")]
+        KernelSet::AvxVnni => simd::Avx2::<true>::detect().map(compiler),
         #[cfg(target_arch = "x86_64")]
         KernelSet::Avx512 => simd::Avx512::detect().map(compiler),
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        KernelSet::Neon => simd::Neon::<false>::detect().map(compiler),
+        #[cfg(target_arch = "aarch64")]
+        KernelSet::NeonDot => simd::Neon::<true>::detect().map(compiler),
         _ => None,
     }
 }

@@ -3,14 +3,15 @@
 //! A job is a numbered list of items. Each thread starts with an equal run of them and takes them
 //! in order, so that it reads memory as one stream; one that finishes early takes from the far end
 //! of another's run, since cores differ in speed. A job ends when its items do, not when every
-//! thread has shown up, so a thread that the system has put aside holds nobody up.
+//! thread has shown up, so a thread that the system has put aside holds nobody up unless
+//! it has an item. Then the others fall asleep, and the system gives it one of their cores.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use crate::Progress;
@@ -34,6 +35,10 @@ struct Board {
     job: AtomicPtr<Job<'static>>,
     unfinished: OwnLine<AtomicUsize>,
     jobs_posted: OwnLine<AtomicU64>,
+    /// The helpers that are asleep, or about to be.
+    sleepers: OwnLine<AtomicUsize>,
+    /// The caller, while it sleeps until the last item is finished.
+    waiter: Mutex<Option<Thread>>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
 }
@@ -62,6 +67,10 @@ impl Pool {
         Ok(pool)
     }
 
+    pub fn threads(&self) -> usize {
+        self.board.runs.len()
+    }
+
     /// Calls `job` once for each of `0..items`, and returns when all calls have.
     pub fn run(&self, items: usize, job: Job) {
         if items <= 1 || self.helpers.is_empty() {
@@ -84,20 +93,15 @@ impl Pool {
             );
         }
         board.jobs_posted.0.fetch_add(1, SeqCst);
-        for helper in &self.helpers {
-            helper.thread().unpark();
+        if board.sleepers.0.load(SeqCst) > 0 {
+            for helper in &self.helpers {
+                helper.thread().unpark();
+            }
         }
 
         board.work(0, &self.progress);
-        while !spin_until(|| board.unfinished.0.load(Acquire) == 0) {
-            thread::yield_now();
-        }
-        if let Some(cause) = board
-            .panic
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-        {
+        board.wait_for_the_end();
+        if let Some(cause) = lock(&board.panic).take() {
             panic::resume_unwind(cause);
         }
     }
@@ -122,8 +126,23 @@ impl Board {
                 seen = self.jobs_posted.0.load(Acquire);
                 self.work(index, &|| ());
             } else {
+                self.sleepers.0.fetch_add(1, SeqCst);
+                if self.jobs_posted.0.load(SeqCst) == seen {
+                    thread::park();
+                }
+                self.sleepers.0.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    fn wait_for_the_end(&self) {
+        let has_ended = || self.unfinished.0.load(Acquire) == 0;
+        if !spin_until(has_ended) {
+            *lock(&self.waiter) = Some(thread::current());
+            while !has_ended() {
                 thread::park();
             }
+            *lock(&self.waiter) = None;
         }
     }
 
@@ -140,13 +159,14 @@ impl Board {
                     after_item();
                 }));
                 if let Err(cause) = outcome {
-                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
+                    *lock(&self.panic) = Some(cause);
                 }
                 finished += 1;
             }
         }
-        if finished > 0 {
-            self.unfinished.0.fetch_sub(finished, Release);
+        let was_last = finished > 0 && self.unfinished.0.fetch_sub(finished, Release) == finished;
+        if was_last && let Some(waiter) = &*lock(&self.waiter) {
+            waiter.unpark();
         }
     }
 
@@ -164,6 +184,10 @@ impl Board {
         );
         Some(if from_front { start } else { end - 1 })
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether `ready` came true within [`SPIN`]. It yields as it goes, since with as many threads as
@@ -195,6 +219,24 @@ mod tests {
             let runs: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
             pool.run(items, &|item| _ = runs[item].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn sleeping_helpers_wake_for_a_job_and_a_sleeping_caller_at_its_end() {
+        let pool = Pool::new(2, Box::new(|| ())).unwrap();
+        let (caller, both) = (thread::current().id(), std::sync::Barrier::new(2));
+        for _ in 0..20 {
+            thread::sleep(4 * SPIN);
+            let finished = AtomicUsize::new(0);
+            pool.run(2, &|_| {
+                both.wait();
+                if thread::current().id() != caller {
+                    thread::sleep(4 * SPIN);
+                }
+                finished.fetch_add(1, Relaxed);
+            });
+            assert_eq!(finished.into_inner(), 2);
         }
     }
 

@@ -275,6 +275,7 @@ impl<S: Simd> Step<'_, S> {
         });
         let state = self.state(op.slot);
         append(
+            self.simd,
             self.pool,
             state,
             (treatment(&op.queries), &mut queries),

@@ -49,7 +49,7 @@ pub fn backends() -> Vec<Named> {
 /// Every kernel set that this machine can run. Those that it cannot are named, past the capture.
 pub fn cpus(threads: usize) -> Vec<Named> {
     static NAMED: Once = Once::new();
-    let sets = std::iter::successors(Some(KernelSet::Avx512), |set| set.lower());
+    let sets = KernelSet::ALL.iter().copied().rev();
     let cpus = sets.map(|set| (set, Cpu::new(Some(set), threads, Box::new(|| ())).unwrap()));
     let (present, absent): (Vec<_>, Vec<_>) = cpus.partition(|(set, cpu)| cpu.kernels() == *set);
     NAMED.call_once(|| {

@@ -87,7 +87,7 @@ mod with_qemu {
         assert_says(&done["notes"], "on the CPU, which is slower");
         assert_says(daemon.log(), "on cuda:0");
         assert_eq!(device(&daemon, "cuda:0", "ready")["kernels"], "sm_61-dp4a");
-        assert_eq!(device(&daemon, "cpu", "ready")["kernels"], "portable");
+        assert_eq!(device(&daemon, "cpu", "ready")["kernels"], "avx");
         let stages = &daemon.status()["models"][0]["stages"];
         assert!(stages[0]["device"] == "cpu" && stages[1]["layers"].as_u64() > Some(4));
     }

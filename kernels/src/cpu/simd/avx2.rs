@@ -1,26 +1,27 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Excavator.
+//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Excavator. With `VNNI` it has a byte dot
+//! product too: Intel since Alder Lake, such as the N100.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
+use super::{SIGNED, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 
     intrinsics! {
-        fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
-        fn add_halves(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
-        fn widen(halves: __m256i) -> __m256i = _mm256_madd_epi16(halves, _mm256_set1_epi16(1));
+        fn add_halves(a: __m256i, b: __m256i) -> __m256i = in_order(_mm256_add_epi16(a, b));
         fn pair_products(unsigned: __m256i, signed: __m256i) -> __m256i =
             _mm256_maddubs_epi16(unsigned, signed);
         fn signed_pair_products(a: __m256i, b: __m256i) -> __m256i =
@@ -34,21 +35,37 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const ROOMY: bool = false;
+    const REGISTERS: usize = 16;
+    const TILE_TOKENS: usize = 4;
+    const FUSES: bool = true;
+    const RAISES_SIGNED: bool = VNNI;
 
     type Floats = __m256;
     type Words = __m256i;
+    type Partial = __m256i;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            super::align_stack();
+            kernel()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            super::align_stack();
             kernel()
         }
         // SAFETY: `self` proves that the CPU has these features.
-        unsafe { enabled(kernel) }
+        unsafe {
+            if const { VNNI } {
+                with_vnni(kernel)
+            } else {
+                enabled(kernel)
+            }
+        }
     }
 
     intrinsics! {
@@ -69,6 +86,8 @@ impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         };
+        fn pin(vector: __m256) -> __m256 =
+            _mm256_castsi256_ps(in_order(_mm256_castps_si256(vector)));
         fn round(vector: __m256) -> __m256i = _mm256_cvtps_epi32(vector);
         fn to_floats(signed: __m256i) -> __m256 = _mm256_cvtepi32_ps(signed);
         fn as_floats(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
@@ -80,6 +99,13 @@ impl Simd for Avx2 {
         fn splat_word(word: u32) -> __m256i = _mm256_set1_epi32(word as i32);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn as_words(vector: __m256) -> __m256i = _mm256_castps_si256(vector);
+        fn open(sums: __m256i) -> __m256i = if VNNI { sums } else { _mm256_setzero_si256() };
+        fn close(sums: __m256i, partial: __m256i) -> __m256i = if VNNI {
+            partial
+        } else {
+            in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(partial, _mm256_set1_epi16(1))))
+        };
         fn mul_words(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
         fn shift_left(words: __m256i, bits: u32) -> __m256i =
             _mm256_sllv_epi32(words, _mm256_set1_epi32(bits as i32));
@@ -139,29 +165,51 @@ impl Simd for Avx2 {
         }
     }
 
-    /// Products are summed in 16 bits for as long as they cannot overflow: a pair of them is under
-    /// 2^(bits + 8), so 2^(7 - bits) pairs fit.
+    /// Both multipliers take unsigned weights. For VNNI, signed ones are raised. Sums of 16 bits would
+    /// then saturate, so there the sign moves to the input.
     #[inline(always)]
-    fn dot(self, weights: &[__m256i], inputs: &[u32], bits: u32) -> __m256 {
-        let (mut sum, mut narrow) = (self.splat_word(0), self.splat_word(0));
-        for (index, (weight, input)) in weights.iter().zip(inputs).enumerate() {
-            narrow = self.add_halves(narrow, self.pair_products(*weight, self.splat_word(*input)));
-            if (index + 1) % (1 << (7 - bits)) == 0 || index + 1 == weights.len() {
-                sum = self.add_words(sum, self.widen(narrow));
-                narrow = self.splat_word(0);
-            }
+    fn add_products(
+        self,
+        partial: __m256i,
+        weights: __m256i,
+        inputs: &[u32; 8],
+        word: usize,
+        bits: u32,
+    ) -> __m256i {
+        let inputs = self.splat_word(inputs[word]);
+        if VNNI {
+            let raise = self.splat_word(if bits == SIGNED { 0x8080_8080 } else { 0 });
+            // SAFETY: `self` proves that the CPU has the instructions.
+            return unsafe {
+                in_order(_mm256_dpbusd_avx_epi32(
+                    partial,
+                    _mm256_xor_si256(weights, raise),
+                    inputs,
+                ))
+            };
         }
-        self.to_floats(sum)
+        let products = match bits {
+            SIGNED => self.signed_pair_products(weights, inputs),
+            _ => self.pair_products(weights, inputs),
+        };
+        self.add_halves(partial, products)
     }
 
-    /// Unsigned weights of 8 bits would saturate, so each weight's sign moves to its input.
     #[inline(always)]
-    fn dot_signed(self, weights: &[__m256i; 8], inputs: &[u32; 8], _input_sum: f32) -> __m256 {
-        let mut sum = self.splat_word(0);
-        for (weight, input) in weights.iter().zip(inputs) {
-            let products = self.signed_pair_products(*weight, self.splat_word(*input));
-            sum = self.add_words(sum, self.widen(products));
+    fn partial_words(bits: u32) -> usize {
+        if VNNI {
+            8
+        } else {
+            super::pairs_in_16_bits(bits)
         }
-        self.to_floats(sum)
     }
+}
+
+/// See [`Simd::pin`].
+#[inline]
+#[target_feature(enable = "avx")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }

@@ -1,17 +1,18 @@
 //! AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
+use super::{SIGNED, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let present = super::Avx2::detect().is_some()
+        let present = super::Avx2::<false>::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -23,15 +24,20 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
-    const ROOMY: bool = true;
+    const REGISTERS: usize = 32;
+    const TILE_TOKENS: usize = 6;
+    const FUSES: bool = true;
+    const RAISES_SIGNED: bool = true;
 
     type Floats = __m512;
     type Words = __m512i;
+    type Partial = __m512i;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            super::align_stack();
             kernel()
         }
         // SAFETY: `self` proves that the CPU has these features.
@@ -48,6 +54,8 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn sum_lanes(vector: __m512) -> f32 = _mm512_reduce_add_ps(vector);
         fn max_lane(vector: __m512) -> f32 = _mm512_reduce_max_ps(vector);
+        fn pin(vector: __m512) -> __m512 =
+            _mm512_castsi512_ps(in_order(_mm512_castps_si512(vector)));
         fn round(vector: __m512) -> __m512i = _mm512_cvtps_epi32(vector);
         fn to_floats(signed: __m512i) -> __m512 = _mm512_cvtepi32_ps(signed);
         fn as_floats(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
@@ -55,6 +63,7 @@ impl Simd for Avx512 {
         fn splat_word(word: u32) -> __m512i = _mm512_set1_epi32(word as i32);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn as_words(vector: __m512) -> __m512i = _mm512_castps_si512(vector);
         fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
         fn shift_left(words: __m512i, bits: u32) -> __m512i =
             _mm512_sllv_epi32(words, _mm512_set1_epi32(bits as i32));
@@ -122,28 +131,49 @@ impl Simd for Avx512 {
         }
     }
 
+    /// VNNI multiplies unsigned by signed, so signed weights are raised.
     #[inline(always)]
-    fn dot(self, weights: &[__m512i], inputs: &[u32], _bits: u32) -> __m512 {
-        let mut sum = self.splat_word(0);
-        for (weight, input) in weights.iter().zip(inputs) {
-            // SAFETY: `self` proves that the CPU has the instruction.
-            sum = unsafe { _mm512_dpbusd_epi32(sum, *weight, self.splat_word(*input)) };
+    fn add_products(
+        self,
+        partial: __m512i,
+        weights: __m512i,
+        inputs: &[u32; 8],
+        word: usize,
+        bits: u32,
+    ) -> __m512i {
+        let raise = self.splat_word(if bits == SIGNED { 0x8080_8080 } else { 0 });
+        let inputs = self.splat_word(inputs[word]);
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            in_order(_mm512_dpbusd_epi32(
+                partial,
+                _mm512_xor_si512(weights, raise),
+                inputs,
+            ))
         }
-        self.to_floats(sum)
     }
 
-    /// VNNI multiplies unsigned by signed, so 128 is added to each weight and taken off the sum.
     #[inline(always)]
-    fn dot_signed(self, weights: &[__m512i; 8], inputs: &[u32; 8], input_sum: f32) -> __m512 {
-        let mut raised = *weights;
-        for weight in &mut raised {
-            // SAFETY: `self` proves that the CPU has the instruction.
-            *weight = unsafe { _mm512_xor_si512(*weight, self.splat_word(0x8080_8080)) };
-        }
-        self.mul_add(
-            self.splat(input_sum),
-            self.splat(-128.0),
-            self.dot(&raised, inputs, 8),
-        )
+    fn partial_words(_bits: u32) -> usize {
+        8
     }
+
+    #[inline(always)]
+    fn open(self, sums: __m512i) -> __m512i {
+        sums
+    }
+
+    #[inline(always)]
+    fn close(self, _sums: __m512i, partial: __m512i) -> __m512i {
+        partial
+    }
+}
+
+/// See [`Simd::pin`].
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut sum: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }

@@ -6,27 +6,46 @@
 //! what lets the compiler use those instructions.
 
 #[cfg(target_arch = "x86_64")]
+mod avx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod sse;
 mod twice;
 
 use half::f16;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 pub use twice::Twice;
 #[cfg(target_arch = "x86_64")]
-pub use {avx2::Avx2, avx512::Avx512};
+pub use {avx::Avx, avx2::Avx2, avx512::Avx512, sse::Sse};
+
+/// The `bits` of weights that are signed bytes.
+pub const SIGNED: u32 = 8;
 
 /// Operations on vectors of [`Self::LANES`] 32-bit lanes. Loads and stores use the start of their
 /// slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
-    /// Whether two vectors of rows, 16 of weights, fit in registers with room to compute.
-    const ROOMY: bool;
+    /// How many vectors of floats fit in registers.
+    const REGISTERS: usize;
+    /// The tokens whose integer sums for two vectors of rows are best kept in registers: 2, 4 or 6.
+    const TILE_TOKENS: usize;
+    /// Whether `mul_add` rounds only once.
+    const FUSES: bool;
+    /// Whether `add_products` takes each signed weight as 128 more than it is.
+    const RAISES_SIGNED: bool = false;
 
     type Floats: Copy;
     type Words: Copy;
+    /// Exact sums of byte products, in whatever form the set's multiplier leaves them.
+    type Partial: Copy;
 
     /// Runs `kernel` with this set's instructions enabled.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -38,7 +57,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a × b + c`, fused where the set can.
+    /// `a × b + c`
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// Gives `b` if either is NaN.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -51,6 +70,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn round(self, vector: Self::Floats) -> Self::Words;
     fn to_floats(self, signed: Self::Words) -> Self::Floats;
     fn as_floats(self, bits: Self::Words) -> Self::Floats;
+    fn as_words(self, vector: Self::Floats) -> Self::Words;
     /// Converts the F16 in the low half of each word.
     fn low_f16(self, words: Self::Words) -> Self::Floats;
 
@@ -73,24 +93,52 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// All those bytes must be readable.
     unsafe fn load_rows(self, first: *const u8, stride: usize) -> [Self::Words; 4];
 
-    /// For each lane, the exact sum of its unsigned bytes of `weights[i]` times the signed bytes of
-    /// `inputs[i]`. Weights have `bits` bits, at most 7, and there are 4 or 8 words.
-    fn dot(self, weights: &[Self::Words], inputs: &[u32], bits: u32) -> Self::Floats;
-
-    /// The same for signed weights of 8 bits. `input_sum` is the sum of the inputs' bytes.
-    fn dot_signed(
+    /// Starts a partial sum, for [`Self::close`] to add to `sums`. One of 32 bits starts from them.
+    fn open(self, sums: Self::Words) -> Self::Partial;
+    /// Adds each lane's four bytes of `weights` times the four signed bytes of `inputs[word]`, which
+    /// are within ±127. Weights are unsigned and have `bits` bits, unless that is [`SIGNED`].
+    fn add_products(
         self,
-        weights: &[Self::Words; 8],
+        partial: Self::Partial,
+        weights: Self::Words,
         inputs: &[u32; 8],
-        input_sum: f32,
-    ) -> Self::Floats;
+        word: usize,
+        bits: u32,
+    ) -> Self::Partial;
+    /// The words whose products a partial sum can take without overflowing: a power of two.
+    fn partial_words(bits: u32) -> usize;
+    fn close(self, sums: Self::Words, partial: Self::Partial) -> Self::Words;
+
+    /// Changes nothing, but the compiler keeps such calls in the order written and cannot see through
+    /// them. Left to itself, it finishes one sum of a tile before it starts the next, and spills the
+    /// operands that they share.
+    #[inline(always)]
+    fn pin(self, vector: Self::Floats) -> Self::Floats {
+        vector
+    }
 
     /// Asks for the cache line at `address`, which need not be valid, ahead of its use.
     fn prefetch(self, address: *const u8);
 }
 
-/// Implements methods that are each one expression of intrinsics which touch no memory.
+/// Makes the caller's stack frame start on a cache line. The compiler would not do so for spilled
+/// vectors alone, and half of them would then straddle two lines.
 #[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack() {
+    #[repr(align(64))]
+    struct Line(#[allow(dead_code)] u8);
+    std::hint::black_box(&mut Line(0));
+}
+
+/// How many sums of two products fit in 16 bits: each is under 2^(bits + 8), or 2^15 if signed.
+#[inline(always)]
+fn pairs_in_16_bits(bits: u32) -> usize {
+    1 << 7_u32.saturating_sub(bits)
+}
+
+/// Implements methods that are each one expression of intrinsics which touch no memory.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
@@ -100,5 +148,31 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Scales are often subnormal, and a value that is not finite must stay so.
+    fn widens_every_f16(simd: impl Simd) {
+        for bits in 0..=u16::MAX {
+            let (half, mut floats) = (f16::from_bits(bits), [0.0; 32]);
+            let word = simd.splat_word(0xabcd_0000 | u32::from(bits));
+            simd.store(simd.low_f16(word), &mut floats);
+            simd.store(simd.load_f16(&[half; 16]), &mut floats[16..]);
+            for ours in [floats[0], floats[16]] {
+                let same = ours.to_bits() == half.to_f32().to_bits();
+                assert!(same || half.is_nan() && !ours.is_finite(), "{bits:#x}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_sets_that_convert_f16_themselves_agree_with_the_half_crate() {
+        widens_every_f16(Portable);
+        #[cfg(target_arch = "x86_64")]
+        widens_every_f16(Sse::detect().expect("SSSE3"));
+    }
+}

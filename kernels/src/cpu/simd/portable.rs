@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::Simd;
+use crate::cpu::halves;
 
 const LANES: usize = 4;
 
@@ -26,10 +27,13 @@ macro_rules! lanewise {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const ROOMY: bool = false;
+    const REGISTERS: usize = 16;
+    const TILE_TOKENS: usize = 2;
+    const FUSES: bool = false;
 
     type Floats = Floats;
     type Words = Words;
+    type Partial = Words;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -38,7 +42,7 @@ impl Simd for Portable {
 
     lanewise! { i:
         fn load(from: &[f32]) -> Floats = from[..LANES][i];
-        fn load_f16(from: &[f16]) -> Floats = widen(from[..LANES][i].to_bits().into());
+        fn load_f16(from: &[f16]) -> Floats = halves::widen(from[..LANES][i].to_bits().into());
         fn add(a: Floats, b: Floats) -> Floats = a[i] + b[i];
         fn mul(a: Floats, b: Floats) -> Floats = a[i] * b[i];
         fn div(a: Floats, b: Floats) -> Floats = a[i] / b[i];
@@ -48,9 +52,12 @@ impl Simd for Portable {
         fn round(vector: Floats) -> Words = nearest(vector[i]);
         fn to_floats(signed: Words) -> Floats = signed[i] as i32 as f32;
         fn as_floats(bits: Words) -> Floats = f32::from_bits(bits[i]);
-        fn low_f16(words: Words) -> Floats = widen(words[i]);
+        fn low_f16(words: Words) -> Floats = halves::widen(words[i]);
         fn and(a: Words, b: Words) -> Words = a[i] & b[i];
         fn or(a: Words, b: Words) -> Words = a[i] | b[i];
+        fn as_words(vector: Floats) -> Words = vector[i].to_bits();
+        fn open(sums: Words) -> Words = sums[i];
+        fn close(_sums: Words, partial: Words) -> Words = partial[i];
         fn mul_words(a: Words, b: Words) -> Words = a[i].wrapping_mul(b[i]);
         fn shift_left(words: Words, bits: u32) -> Words = words[i] << bits;
         fn shift_right(words: Words, bits: u32) -> Words = words[i] >> bits;
@@ -98,57 +105,33 @@ impl Simd for Portable {
         from_fn(|word| from_fn(|lane| rows[lane][word]))
     }
 
+    /// Bytes are spread into pairs of 16-bit halves, which most CPUs multiply eight at a time.
     #[inline(always)]
-    fn dot(self, weights: &[Words], inputs: &[u32], _bits: u32) -> Floats {
-        self.dot_bytes(weights, inputs)
+    fn add_products(
+        self,
+        partial: Words,
+        weights: Words,
+        inputs: &[u32; 8],
+        word: usize,
+        _bits: u32,
+    ) -> Words {
+        let weight: [i16; 2 * LANES] = bytemuck::cast(weights);
+        let input: [i16; 2 * LANES] = bytemuck::cast([inputs[word]; LANES]);
+        // Inputs are within ±127, so two products fit.
+        let products: [i16; 2 * LANES] = from_fn(|i| {
+            (weight[i] << 8 >> 8) * (input[i] << 8 >> 8) + (weight[i] >> 8) * (input[i] >> 8)
+        });
+        let pairs: [i32; LANES] = bytemuck::cast(products);
+        from_fn(|i| partial[i].wrapping_add_signed((pairs[i] << 16 >> 16) + (pairs[i] >> 16)))
     }
 
     #[inline(always)]
-    fn dot_signed(self, weights: &[Words; 8], inputs: &[u32; 8], _input_sum: f32) -> Floats {
-        self.dot_bytes(weights, inputs)
+    fn partial_words(_bits: u32) -> usize {
+        8
     }
 
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
-}
-
-impl Portable {
-    /// Signed bytes times signed bytes. They are spread into pairs of 16-bit halves, since
-    /// multiplying and adding such pairs is one instruction on most CPUs.
-    #[inline(always)]
-    fn dot_bytes(self, weights: &[Words], inputs: &[u32]) -> Floats {
-        let mut sums = [0_i32; LANES];
-        for (weight, input) in weights.iter().zip(inputs) {
-            let weight: [i16; 2 * LANES] = bytemuck::cast(*weight);
-            let input: [i16; 2 * LANES] = bytemuck::cast([*input; LANES]);
-            let products: [i16; 2 * LANES] = from_fn(|i| {
-                let (even, odd) = (
-                    (weight[i] << 8 >> 8) * (input[i] << 8 >> 8),
-                    (weight[i] >> 8) * (input[i] >> 8),
-                );
-                // Inputs are within ±127, so two products fit.
-                even + odd
-            });
-            let pairs: [i32; LANES] = bytemuck::cast(products);
-            sums = from_fn(|i| sums[i] + (pairs[i] << 16 >> 16) + (pairs[i] >> 16));
-        }
-        sums.map(|sum| sum as f32)
-    }
-}
-
-/// Converts the F16 in the low half of `word` without a branch or a table.
-#[inline(always)]
-fn widen(word: u32) -> f32 {
-    const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
-    let magnitude = (word & 0x7fff) << 13;
-    let beyond_finite = if magnitude >= 0x7c00 << 13 {
-        0x7f80_0000
-    } else {
-        0
-    };
-    f32::from_bits(
-        (f32::from_bits(magnitude) * REBIAS).to_bits() | beyond_finite | (word & 0x8000) << 16,
-    )
 }
 
 /// Adding 1.5 × 2^23 leaves the rounded value in the low bits.
@@ -156,23 +139,4 @@ fn widen(word: u32) -> f32 {
 fn nearest(value: f32) -> u32 {
     const SHIFTER: f32 = 12_582_912.0;
     (value + SHIFTER).to_bits().wrapping_sub(SHIFTER.to_bits())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_f16_widens_as_the_half_crate_says() {
-        for bits in 0..=u16::MAX {
-            let (ours, theirs) = (
-                widen(0xabcd_0000 | u32::from(bits)),
-                f16::from_bits(bits).to_f32(),
-            );
-            assert!(
-                ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(),
-                "{bits:#x}"
-            );
-        }
-    }
 }

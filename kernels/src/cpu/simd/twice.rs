@@ -22,10 +22,14 @@ macro_rules! on_both {
 
 impl<S: Simd> Simd for Twice<S> {
     const LANES: usize = 2 * S::LANES;
-    const ROOMY: bool = false;
+    const REGISTERS: usize = S::REGISTERS / 2;
+    const TILE_TOKENS: usize = S::TILE_TOKENS;
+    const FUSES: bool = S::FUSES;
+    const RAISES_SIGNED: bool = S::RAISES_SIGNED;
 
     type Floats = [S::Floats; 2];
     type Words = [S::Words; 2];
+    type Partial = [S::Partial; 2];
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -40,6 +44,7 @@ impl<S: Simd> Simd for Twice<S> {
         fn mul_add(a: Floats, b: Floats, c: Floats;) -> Floats;
         fn max(a: Floats, b: Floats;) -> Floats;
         fn min(a: Floats, b: Floats;) -> Floats;
+        fn pin(vector: Floats;) -> Floats;
         fn round(vector: Floats;) -> Words;
         fn to_floats(signed: Words;) -> Floats;
         fn as_floats(bits: Words;) -> Floats;
@@ -47,6 +52,10 @@ impl<S: Simd> Simd for Twice<S> {
         fn splat_word(; word: u32) -> Words;
         fn and(a: Words, b: Words;) -> Words;
         fn or(a: Words, b: Words;) -> Words;
+        fn as_words(vector: Floats;) -> Words;
+        fn open(sums: Words;) -> Partial;
+        fn close(sums: Words, partial: Partial;) -> Words;
+        fn add_products(partial: Partial, weights: Words; inputs: &[u32; 8], word: usize, bits: u32) -> Partial;
         fn mul_words(a: Words, b: Words;) -> Words;
         fn shift_left(words: Words; bits: u32) -> Words;
         fn shift_right(words: Words; bits: u32) -> Words;
@@ -106,39 +115,12 @@ impl<S: Simd> Simd for Twice<S> {
     }
 
     #[inline(always)]
-    fn dot(self, weights: &[Self::Words], inputs: &[u32], bits: u32) -> Self::Floats {
-        let ([low, high], words) = (halves(weights), weights.len());
-        [
-            self.0.dot(&low[..words], inputs, bits),
-            self.0.dot(&high[..words], inputs, bits),
-        ]
-    }
-
-    #[inline(always)]
-    fn dot_signed(
-        self,
-        weights: &[Self::Words; 8],
-        inputs: &[u32; 8],
-        input_sum: f32,
-    ) -> Self::Floats {
-        let [low, high] = halves(weights);
-        [
-            self.0.dot_signed(&low, inputs, input_sum),
-            self.0.dot_signed(&high, inputs, input_sum),
-        ]
+    fn partial_words(bits: u32) -> usize {
+        S::partial_words(bits)
     }
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.0.prefetch(address);
     }
-}
-
-#[inline(always)]
-fn halves<W: Copy>(pairs: &[[W; 2]]) -> [[W; 8]; 2] {
-    let mut halves = [[pairs[0][0]; 8]; 2];
-    for (index, [low, high]) in pairs.iter().enumerate() {
-        (halves[0][index], halves[1][index]) = (*low, *high);
-    }
-    halves
 }

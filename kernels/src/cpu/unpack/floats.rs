@@ -3,6 +3,7 @@
 use super::{Block, Sink, Unpack};
 use crate::Format;
 use crate::cpu::simd::Simd;
+use crate::cpu::unrolled::unrolled;
 
 pub struct F32;
 pub struct F16;
@@ -15,13 +16,13 @@ impl Unpack for F32 {
     #[inline(always)]
     fn unpack<S: Simd>(block: Block<S, Self>, sink: &mut impl Sink<S>) {
         let simd = block.simd;
-        for part in 0..4 {
+        unrolled!(for part in [0, 1, 2, 3] {
             let mut columns = [simd.splat(0.0); 8];
             for (column, word) in columns.iter_mut().zip(block.eight_words(32 * part)) {
                 *column = simd.as_floats(word);
             }
             sink.floats(columns);
-        }
+        });
     }
 }
 
@@ -47,7 +48,7 @@ impl Unpack for BF16 {
 #[inline(always)]
 fn unpack_halves<S: Simd, U: Unpack>(block: Block<S, U>, sink: &mut impl Sink<S>) {
     let simd = block.simd;
-    for part in 0..4 {
+    unrolled!(for part in [0, 1, 2, 3] {
         let words = block.four_words(16 * part);
         let mut columns = [simd.splat(0.0); 8];
         for (index, column) in columns.iter_mut().enumerate() {
@@ -58,5 +59,5 @@ fn unpack_halves<S: Simd, U: Unpack>(block: Block<S, U>, sink: &mut impl Sink<S>
             };
         }
         sink.floats(columns);
-    }
+    });
 }

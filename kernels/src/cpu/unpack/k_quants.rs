@@ -11,6 +11,7 @@
 use super::{Block, Group, Scaling, Sink, Unpack, field};
 use crate::Format;
 use crate::cpu::simd::Simd;
+use crate::cpu::unrolled::unrolled;
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
 const PAIRS: u32 = 0x0303_0303;
@@ -36,9 +37,9 @@ impl Unpack for Q2K {
             simd.splat(-1.0),
         );
 
-        for half in 0..2 {
+        unrolled!(for half in [0, 1] {
             let pairs = block.eight_words(16 + 32 * half);
-            for group in 0..4 {
+            unrolled!(for group in [0, 1, 2, 3] {
                 let mut words = pairs;
                 for word in &mut words {
                     *word = field(simd, *word, 2 * group as u32, PAIRS);
@@ -61,8 +62,8 @@ impl Unpack for Q2K {
                         mins,
                     },
                 });
-            }
-        }
+            });
+        });
     }
 }
 
@@ -77,9 +78,9 @@ impl Unpack for Q3K {
         let [_, packed @ .., high_pairs] = block.four_words(92);
         let scale = simd.low_f16(simd.shift_right(block.four_words(94)[3], 16));
 
-        for half in 0..2 {
+        unrolled!(for half in [0, 1] {
             let pairs = block.eight_words(32 + 32 * half);
-            for group in 0..4 {
+            unrolled!(for group in [0, 1, 2, 3] {
                 let mut words = pairs;
                 for (word, third) in words.iter_mut().zip(third_bits) {
                     let third = field(simd, third, (4 * half + group) as u32, 0x0101_0101);
@@ -99,8 +100,8 @@ impl Unpack for Q3K {
                     words,
                     scaling: Scaling::CentredHalves { bits: 3, scales },
                 });
-            }
-        }
+            });
+        });
     }
 }
 
@@ -149,9 +150,9 @@ fn unpack_affine<S: Simd, U: Unpack>(
     ];
     let bits = if fifth_bits.is_some() { 5 } else { 4 };
 
-    for pair in 0..4 {
+    unrolled!(for pair in [0, 1, 2, 3] {
         let packed = block.eight_words(U::BYTES - 128 + 32 * pair);
-        for nibble in 0..2 {
+        unrolled!(for nibble in [0, 1] {
             let group = 2 * pair + nibble;
             let mut words = packed;
             for (index, word) in words.iter_mut().enumerate() {
@@ -174,8 +175,8 @@ fn unpack_affine<S: Simd, U: Unpack>(
                 ),
             };
             sink.group(Group { words, scaling });
-        }
-    }
+        });
+    });
 }
 
 impl Unpack for Q6K {
@@ -189,13 +190,13 @@ impl Unpack for Q6K {
         let small_scales = block.four_words(192);
         let scale = simd.low_f16(simd.shift_right(block.four_words(194)[3], 16));
 
-        for half in 0..2 {
+        unrolled!(for half in [0, 1] {
             let nibbles = [
                 block.eight_words(64 * half),
                 block.eight_words(64 * half + 32),
             ];
             let high_pairs = block.eight_words(128 + 32 * half);
-            for group in 0..4 {
+            unrolled!(for group in [0, 1, 2, 3] {
                 let mut words = nibbles[group % 2];
                 for (word, high) in words.iter_mut().zip(high_pairs) {
                     let high = simd.shift_left(field(simd, high, 2 * group as u32, PAIRS), 4);
@@ -211,7 +212,7 @@ impl Unpack for Q6K {
                     words,
                     scaling: Scaling::CentredHalves { bits: 6, scales },
                 });
-            }
-        }
+            });
+        });
     }
 }

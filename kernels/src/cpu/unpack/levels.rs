@@ -12,6 +12,7 @@ use super::small_blocks::nibbles;
 use super::{Block, Group, Scaling, Sink, Unpack, field};
 use crate::Format;
 use crate::cpu::simd::Simd;
+use crate::cpu::unrolled::unrolled;
 
 const IQ4: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
@@ -46,17 +47,17 @@ impl Unpack for Iq4Xs {
         let simd = block.simd;
         let [scale_and_high_pairs, low_nibbles, ..] = block.four_words(0);
         let scale = simd.low_f16(scale_and_high_pairs);
-        for group in 0..8 {
+        unrolled!(for group in [0, 1, 2, 3, 4, 5, 6, 7] {
             let small = simd.or(
-                field(simd, low_nibbles, 4 * group, 0xf),
-                field(simd, scale_and_high_pairs, 12 + 2 * group, 0x30),
+                field(simd, low_nibbles, 4 * group as u32, 0xf),
+                field(simd, scale_and_high_pairs, 12 + 2 * group as u32, 0x30),
             );
             let scale = simd.mul(scale, simd.add(simd.to_floats(small), simd.splat(-32.0)));
             sink.group(Group {
-                words: levels(&block, 8 + 16 * group as usize, IQ4),
+                words: levels(&block, 8 + 16 * group, IQ4),
                 scaling: Scaling::Signed { scale },
             });
-        }
+        });
     }
 }
 

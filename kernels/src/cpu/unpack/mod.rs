@@ -30,6 +30,12 @@ pub trait Unpack: Sized {
     const BYTES: usize =
         Self::FORMAT.row_bytes(GROUP.next_multiple_of(Self::FORMAT.block_values()));
 
+    /// How often that calls the sink.
+    const GROUPS: usize = match Self::FORMAT.block_values() {
+        1 => GROUP / FLOAT_GROUP,
+        values => values / GROUP,
+    };
+
     fn unpack<S: Simd>(block: Block<S, Self>, sink: &mut impl Sink<S>);
 }
 
@@ -46,6 +52,7 @@ pub struct Group<S: Simd> {
     pub scaling: Scaling<S>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Scaling<S: Simd> {
     /// `scale × q`, for signed bytes.
     Signed { scale: S::Floats },

@@ -10,6 +10,7 @@ use bytemuck::Zeroable;
 use super::disjoint::Disjoint;
 use super::elementwise::Gain;
 use super::pool::Pool;
+use super::product::DIRECT_TOKENS;
 use super::simd::Simd;
 use super::unpack::{FLOAT_GROUP, GROUP};
 use crate::Tensor;
@@ -74,7 +75,8 @@ impl Input {
     pub fn with_capacity(values: usize) -> Self {
         Self {
             tokens: 0,
-            quantized: vec![Quantized::zeroed(); values / GROUP],
+            // A kernel for so many tokens reads that many, even if fewer are left.
+            quantized: vec![Quantized::zeroed(); values / GROUP + DIRECT_TOKENS - 1],
             floats: vec![[0.0; FLOAT_GROUP]; values / FLOAT_GROUP],
         }
     }

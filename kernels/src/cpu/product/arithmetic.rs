@@ -1,8 +1,8 @@
 //! What a group of columns adds to a token's total. Every product takes these steps, in this order,
-//! for the group or for each half of it:
+//! and the sum is over the group's halves if they have scales of their own:
 //!
 //! ```text
-//! total += input scale × (weight scale × integer sum + minimum × input sum)
+//! total += input scale × Σ (weight scale × integer sum + minimum × input sum)
 //! ```
 //!
 //! The integer sum is exact, and each row has a lane of its own. So a result has the same bytes
@@ -52,6 +52,7 @@ pub fn add_group<S: Simd, const N: usize>(
         Scaling::Affine { bits, scale, min } => (bits, 0.0, [scale; 2], Some([min; 2]), false),
         Scaling::AffineHalves { bits, scales, mins } => (bits, 0.0, scales, Some(mins), true),
     };
+    let mut values = [simd.splat(0.0); N];
     unrolled!(for half in [0, 1] {
         if halves || half == 0 {
             let part = Part {
@@ -61,14 +62,14 @@ pub fn add_group<S: Simd, const N: usize>(
                 scale: scales[half],
                 min: mins.map(|mins| mins[half]),
             };
-            let sum = |input: &Quantized| {
-                if halves {
-                    input.half_sums[half]
-                } else {
-                    input.sum
+            let sums = part.sums(simd, words, inputs);
+            for (index, input) in inputs.iter().enumerate() {
+                values[index] = part.scaled(simd, sums[index], input, values[index]);
+                if part.words.end == 8 {
+                    let scale = simd.splat(input.scale);
+                    totals[index] = simd.pin(simd.mul_add(values[index], scale, totals[index]));
                 }
-            };
-            part.add(simd, totals, words, inputs, sum);
+            }
         }
     });
 }
@@ -99,37 +100,47 @@ pub fn add_floats<S: Simd, const N: usize>(
 
 impl<S: Simd> Part<S> {
     #[inline(always)]
-    fn add<const N: usize>(
+    fn input_sum(&self, input: &Quantized) -> f32 {
+        match self.words.len() {
+            8 => input.sum,
+            _ => input.half_sums[self.words.start / 4],
+        }
+    }
+
+    /// The integer sums, as floats that are [`BIAS`] too large.
+    #[inline(always)]
+    fn sums<const N: usize>(
         &self,
         simd: S,
-        totals: &mut [S::Floats; N],
         words: impl Fn(usize) -> S::Words + Copy,
         inputs: &[Quantized; N],
-        input_sum: impl Fn(&Quantized) -> f32,
-    ) {
+    ) -> [S::Words; N] {
         let mut sums = [simd.splat_word(BIAS.to_bits()); N];
         if self.centre != 0.0 {
             for (sum, input) in sums.iter_mut().zip(inputs) {
-                // Exact, since every term is an integer below 2^24. Without the pin this becomes a
-                // scalar step and a shuffle.
-                let [excess, bias] = [simd.splat(-self.centre), simd.pin(simd.splat(BIAS))];
-                *sum = simd.as_words(simd.mul_add(simd.splat(input_sum(input)), excess, bias));
+                // Exact, since every term is an integer below 2^24.
+                *sum = simd.as_words(simd.splat_mul_add(self.input_sum(input), -self.centre, BIAS));
             }
         }
         self.add_products(simd, &mut sums, words, inputs);
+        sums
+    }
 
-        // Exact too, since no format's scale has more than 18 bits.
-        let scaled_bias = simd.mul(self.scale, simd.splat(-BIAS));
-        for ((total, sum), input) in totals.iter_mut().zip(sums).zip(inputs) {
-            let mut value = if S::FUSES {
-                simd.mul_add(simd.as_floats(sum), self.scale, scaled_bias)
-            } else {
-                simd.mul(simd.add(simd.as_floats(sum), simd.splat(-BIAS)), self.scale)
-            };
-            if let Some(min) = self.min {
-                value = simd.mul_add(min, simd.splat(input_sum(input)), value);
-            }
-            *total = simd.pin(simd.mul_add(value, simd.splat(input.scale), *total));
+    /// Scales a sum, and for a second half adds the value of the `first`.
+    #[inline(always)]
+    fn scaled(&self, simd: S, sum: S::Words, input: &Quantized, first: S::Floats) -> S::Floats {
+        let (biased, less_bias) = (simd.as_floats(sum), simd.splat(-BIAS));
+        let value = if self.words.start > 0 {
+            simd.mul_add(simd.add(biased, less_bias), self.scale, first)
+        } else if S::FUSES {
+            // Exact too, since no format's scale has more than 18 bits.
+            simd.mul_add(biased, self.scale, simd.mul(self.scale, less_bias))
+        } else {
+            simd.mul(simd.add(biased, less_bias), self.scale)
+        };
+        match self.min {
+            Some(min) => simd.mul_add(min, simd.splat(self.input_sum(input)), value),
+            None => value,
         }
     }
 

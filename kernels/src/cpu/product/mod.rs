@@ -1,13 +1,13 @@
 //! Matrix products, for every format, instruction set and number of tokens.
 //!
 //! The weights stay where they lie in the file. A thread takes a *panel* of rows, and one of two
-//! kernels walks along its columns: `single` for one token, and `tiled` for more. Both add up as
+//! kernels walks along its columns: `direct` for a few tokens, and `tiled` for more. Both add up as
 //! `arithmetic` says, in column order, so they give the same bytes.
 
 mod ahead;
 mod arithmetic;
+mod direct;
 mod shelf;
-mod single;
 mod tiled;
 
 use std::ops::Range;
@@ -26,6 +26,9 @@ use crate::{Activation, Format};
 pub const PANEL_ROWS: usize = 32;
 /// The tokens that share one unpacking. Their sums take 16 KiB, and stay in the first-level cache.
 const PANEL_TOKENS: usize = 128;
+/// So many tokens can be multiplied as the weights are unpacked. That kernel is slow to build, so
+/// floating-point weights and the sets without FMA have it only for one token.
+pub const DIRECT_TOKENS: usize = 4;
 /// Clearing the sums of a whole panel would cost so few tokens a share of their time.
 const FEW_TOKENS: usize = 8;
 
@@ -161,8 +164,11 @@ impl Panel<'_> {
             stride,
             then: self.then,
         };
-        with_unpacker!(matrix.format, U => match sums {
-            [sums] if self.input.tokens == 1 => single::sum::<S, U>(simd, self.input, rows, sums),
+        with_unpacker!(matrix.format, U => match self.input.tokens {
+            1 => direct::sum::<S, U, 1>(simd, self.input, rows, sums),
+            2..=DIRECT_TOKENS if const { U::FORMAT.is_quantized() && S::FUSES } => {
+                direct::sum::<S, U, DIRECT_TOKENS>(simd, self.input, rows, sums)
+            }
             _ => tiled::sum::<S, U>(simd, self, rows, sums),
         });
     }

@@ -1,4 +1,4 @@
-//! The kernel for several tokens, which waits for arithmetic.
+//! The kernel for many tokens, which waits for arithmetic.
 //!
 //! It unpacks eight groups of two vectors of rows onto shelves, and then runs every token past them.
 //! Only the unpacking is compiled for each format.

@@ -73,7 +73,7 @@ impl Simd for Avx512 {
             _mm512_srav_epi32(words, _mm512_set1_epi32(bits as i32));
         fn look_up(indices: __m512i, table: [i8; 16]) -> __m512i =
             _mm512_shuffle_epi8(bytemuck::cast([table; 4]), indices);
-        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 
     #[inline(always)]

@@ -117,7 +117,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
         vector
     }
 
-    /// Asks for the cache line at `address`, which need not be valid, ahead of its use.
+    /// `a × b + c` in every lane. Without the pin this becomes a scalar step and a shuffle.
+    #[inline(always)]
+    fn splat_mul_add(self, a: f32, b: f32, c: f32) -> Self::Floats {
+        self.mul_add(self.splat(a), self.splat(b), self.pin(self.splat(c)))
+    }
+
+    /// Asks for the cache line at `address`, which need not be valid, ahead of its use. On x86 it
+    /// goes to the second level, which can wait for more lines at once than the first.
     fn prefetch(self, address: *const u8);
 }
 

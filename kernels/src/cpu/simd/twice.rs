@@ -64,6 +64,11 @@ impl<S: Simd> Simd for Twice<S> {
     }
 
     #[inline(always)]
+    fn splat_mul_add(self, a: f32, b: f32, c: f32) -> Self::Floats {
+        [self.0.splat_mul_add(a, b, c); 2]
+    }
+
+    #[inline(always)]
     fn load(self, from: &[f32]) -> Self::Floats {
         let from = &from[..Self::LANES];
         [self.0.load(from), self.0.load(&from[S::LANES..])]

@@ -37,9 +37,12 @@ fn status_shows_the_device_and_the_model() {
         (&status["state"], &status["reasons"]),
         (&json!("ok"), &json!([]))
     );
+    let tensors = Tiny::babbling().tensors.into_values();
+    let values: usize = tensors.map(|tensor| tensor.values.len()).sum();
     assert_eq!(
         status["models"],
-        json!([{"name": "tiny", "context": 16384, "stages": [{"device": "cpu", "layers": 3}]}])
+        json!([{"name": "tiny", "context": 16384, "weights": 4 * values,
+            "stages": [{"device": "cpu", "layers": 3}]}])
     );
     let device = &status["devices"][0];
     let expected = json!({"id": "cpu", "state": "ready", "reason": null, "restarts": 0, "kernels": "portable"});

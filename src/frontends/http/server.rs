@@ -11,7 +11,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::net::sockopt;
+use rustix::net::{SocketFlags, accept_with, sockopt};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -52,7 +52,10 @@ pub(super) async fn serve(port: Arc<Port>, service: Service) {
             () = engine.stopping() => break,
             Some(_) = connections.join_next() => continue,
             accepted = listener.accept() => accepted,
-            () = port.closing() => break,
+            () = port.closing() => match accept_waiting(&listener) {
+                Err(_) => break,
+                accepted => accepted,
+            },
         };
         let (stream, peer) = match accepted {
             Ok((stream, peer)) => (stream, peer.ip().to_canonical()),
@@ -83,6 +86,14 @@ pub(super) async fn serve(port: Arc<Port>, service: Service) {
     drop(listener);
     port.let_go();
     while connections.join_next().await.is_some() {}
+}
+
+/// Asks the kernel, which may have a connection that tokio has not heard of yet.
+fn accept_waiting(listener: &TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
+    let socket = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+    let stream = TcpStream::from_std(socket.into())?;
+    let peer = stream.peer_addr()?;
+    Ok((stream, peer))
 }
 
 async fn listen(port: &Port, engine: &Engine) -> Arc<TcpListener> {

@@ -33,12 +33,14 @@ impl Cores {
         let topology = Topology::read(root, allowed);
         let cores = (topology.fast + topology.efficient).max(1);
         let threads = cores.min(MOST_THREADS);
-        if let Some(quota) = tightest_quota(root).filter(|&quota| quota < threads as f64) {
+        let quota = tightest_quota(root).unwrap_or(f64::INFINITY);
+        let ceiling = (cores + topology.slow).min(quota as usize).max(1);
+        if quota < threads as f64 {
             let shown = (quota * 100.0).floor() / 100.0;
             let unit = if shown == 1.0 { "CPU" } else { "CPUs" };
             return Self {
-                threads: (quota as usize).max(1),
-                ceiling: (quota as usize).max(1),
+                threads: ceiling,
+                ceiling,
                 reason: format!("a cgroup quota of {shown} {unit}"),
             };
         }
@@ -56,7 +58,7 @@ impl Cores {
         }
         Self {
             threads,
-            ceiling: cores + topology.slow,
+            ceiling,
             reason,
         }
     }
@@ -229,6 +231,10 @@ mod tests {
         check(&machine, &all, 32, reason);
         assert_eq!(Cores::read_from(&machine.root, &all).ceiling, 90);
         check(&machine, &all[23..46], 23, "23 physical cores");
+
+        let machine = (machine.in_v2_group("/")).with("/sys/fs/cgroup/cpu.max", "4000000 100000");
+        check(&machine, &all, 32, reason);
+        assert_eq!(Cores::read_from(&machine.root, &all).ceiling, 40);
     }
 
     #[test]

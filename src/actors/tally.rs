@@ -32,6 +32,8 @@ pub struct Tally {
     prompt_tokens: Counter,
     cached_tokens: Counter,
     generated_tokens: Counter,
+    guessed_tokens: Counter,
+    accepted_tokens: Counter,
     first_token: Histogram,
     speed: Histogram,
     speeds: Mutex<VecDeque<Speed>>,
@@ -65,6 +67,8 @@ impl Default for Tally {
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             generated_tokens: Counter::default(),
+            guessed_tokens: Counter::default(),
+            accepted_tokens: Counter::default(),
             first_token: Histogram::new(FIRST_TOKEN_SECONDS),
             speed: Histogram::new(TOKENS_PER_SECOND),
             speeds: Mutex::default(),
@@ -125,6 +129,8 @@ impl Tally {
             ("prompt_tokens", "Tokens in prompts, cached or not", &self.prompt_tokens),
             ("cached_tokens", "Tokens in prompts that were not computed again", &self.cached_tokens),
             ("generated_tokens", "Tokens in answers", &self.generated_tokens),
+            ("guessed_tokens", "Tokens that were computed on a guess", &self.guessed_tokens),
+            ("accepted_tokens", "Guessed tokens that were right", &self.accepted_tokens),
         ];
         for (name, help, counter) in counters {
             registry.register(name, help, counter.clone());
@@ -148,6 +154,8 @@ impl Tally {
         };
         self.add_outcome(outcome, 1);
         self.add_tokens(done.usage);
+        self.guessed_tokens.inc_by(done.timing.guessed as u64);
+        self.accepted_tokens.inc_by(done.timing.accepted as u64);
         self.degraded.inc_by(done.degraded.into());
         if done.usage.completion > 0 {
             (self.first_token).observe(done.timing.first_token_ms / 1000.0);

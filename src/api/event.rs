@@ -146,6 +146,11 @@ pub struct Timing {
     pub first_token_ms: f64,
     /// The rate of the tokens after the first.
     pub tokens_per_second: f64,
+    /// Tokens that were computed on a guess, and those of them that were right.
+    #[serde(default)]
+    pub guessed: usize,
+    #[serde(default)]
+    pub accepted: usize,
 }
 
 /// For each token after the first: its natural-log probability, and the likeliest id in its place.

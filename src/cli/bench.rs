@@ -86,10 +86,12 @@ pub fn run(args: Args) -> Outcome {
     )?)
 }
 
-/// Random ids miss the cache, and those under 256 are in every vocabulary.
+/// Random ids miss the cache, and those under 256 are in every vocabulary. The answer is sampled hot,
+/// since a greedy one would soon go round in circles, and speculation would flatter its speed.
 fn measure(daemon: &mut Connection, prompt: u32, generate: u32) -> Outcome<Done> {
     let raw: Vec<_> = (0..prompt).map(|_| fastrand::u8(..)).collect();
-    let request = json!({"raw": raw, "max_tokens": generate, "ignore_eos": true, "temperature": 0});
+    let request = json!({"raw": raw, "max_tokens": generate, "ignore_eos": true,
+        "temperature": 100, "top_k": 40, "top_p": 1, "min_p": 0});
     match daemon.exchange(request, |_| Ok(()))? {
         Event::Done(done) => Ok(done),
         other => Err(unexpected(other)),

@@ -128,7 +128,8 @@ pub(super) async fn start(
 pub(super) fn runtime() -> std::io::Result<Runtime> {
     host::heap::keep_in_one_piece();
     tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+        // A second would be woken at every token, and take a core from the worker.
+        .worker_threads(1)
         .max_blocking_threads(16)
         .enable_all()
         .build()

@@ -116,6 +116,7 @@ fn differing_keys(old: &Config, new: &Config) -> Vec<(&'static str, Effect)> {
         context: Models,
         template: Models,
         pull_at_start: Now,
+        speculation: Now,
         state_dir: Restart,
         ; socket, mqtt, http, devices, cpu, cache, sessions, limits, worker, log, file
     }));

@@ -36,6 +36,9 @@ pub struct Config {
     pub pull_at_start: Option<bool>,
     pub context: Option<NonZeroUsize>,
     pub template: Option<PathBuf>,
+    /// Unless this is false, steps verify guesses at an answer's next tokens.
+    #[serde(deserialize_with = "values::optional_switch")]
+    pub speculation: Option<bool>,
     state_dir: Option<PathBuf>,
     pub socket: Socket,
     pub mqtt: Mqtt,

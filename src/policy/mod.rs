@@ -9,6 +9,7 @@ mod placement;
 mod repeats;
 mod roster;
 mod schedule;
+mod speculation;
 mod watchdog;
 
 pub use diagnosis::{Case, barred, mismatch};
@@ -23,4 +24,5 @@ pub use roster::{Arrangement, Findings, Member, Roster, SearchError, Standing};
 pub use schedule::{
     Action, Job, Lost, Notice, Report, Schedule, StageId, Ticket, Transfer, Update, Warm,
 };
+pub use speculation::MOST_GUESSES;
 pub use watchdog::{TICK, Task, Verdict, Watchdog};

@@ -5,6 +5,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use pilotlight_kernels::Batch;
+
+use super::MOST_GUESSES;
+
 pub const TICK: Duration = Duration::from_millis(500);
 /// A driver that wakes its cards can take this many seconds, and shows no progress meanwhile.
 const DRIVER_START: u32 = 60;
@@ -37,15 +41,26 @@ pub enum Task {
     StartDriver,
     /// A step with one token of each request.
     Generate,
+    /// The same, with guesses.
+    Verify,
     /// Any other step.
     Prompt,
 }
 
 impl Task {
+    pub fn of(batch: &Batch) -> Self {
+        let longest = batch.runs.iter().map(|run| run.tokens.len()).max();
+        match longest.unwrap_or(0).saturating_sub(1) {
+            0 => Self::Generate,
+            1..=MOST_GUESSES if batch.outputs() == batch.tokens() => Self::Verify,
+            _ => Self::Prompt,
+        }
+    }
+
     /// In seconds, given those that an ordinary task has.
     pub fn patience(self, ordinary: u32) -> u32 {
         match self {
-            Self::Ordinary | Self::Generate | Self::Prompt => ordinary,
+            Self::Ordinary | Self::Generate | Self::Verify | Self::Prompt => ordinary,
             Self::StartDriver => ordinary.max(DRIVER_START),
         }
     }
@@ -76,7 +91,7 @@ impl Watchdog {
         if self.unanswered.is_empty() {
             (self.quiet_ticks, self.longest) = (0, 0);
         }
-        if matches!(task, Task::Generate | Task::Prompt) {
+        if matches!(task, Task::Generate | Task::Verify | Task::Prompt) {
             self.rest = FIRST_REST;
         }
         self.unanswered.push_back(task);
@@ -127,7 +142,7 @@ impl Watchdog {
         let expected = match task {
             Task::Ordinary | Task::StartDriver => 0,
             Task::Generate => self.in_generation,
-            Task::Prompt => self.in_prompt.max(self.in_generation),
+            Task::Verify | Task::Prompt => self.in_prompt.max(self.in_generation),
         };
         Duration::from_secs(task.patience(self.patience).into()).max(TICK * SLACK * expected)
     }

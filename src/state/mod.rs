@@ -83,6 +83,8 @@ impl Store {
         if found {
             sequence.coming.checkpoints = stride.checkpoints.to_vec();
             sequence.coming.on_card = stride.on_card;
+            sequence.coming.guessed_end =
+                (stride.guesses > 0).then_some(sequence.length + stride.tokens);
         } else {
             self.abandon(sequence, None);
         }
@@ -117,11 +119,17 @@ impl Store {
             let snapshot = self.take_snapshot(sequence.model);
             saves.extend(snapshot.map(|to| Save { length, to }));
         }
+        let before_guesses = (end - stride.guesses..end).map_while(|length| {
+            let to = self.take_snapshot(sequence.model)?;
+            Some(Save { length, to })
+        });
+        saves.extend(before_guesses);
+        let found = saves.len() >= stride.guesses;
         if stride.save || stride.checkpoints.contains(&end) {
             saves.push(Save { length: end, to });
         }
         (sequence.coming.snapshot, sequence.coming.saves) = (Some(to), saves);
-        true
+        found
     }
 
     fn take_snapshot(&mut self, model: ModelId) -> Option<SnapshotId> {
@@ -141,7 +149,7 @@ impl Store {
     }
 
     /// Records that what was reserved now holds `tokens`, which start with the sequence's own, and that
-    /// these cards had a part in them.
+    /// these cards had a part in them. They may stop short of any guess.
     pub fn commit(&mut self, sequence: &mut Sequence, tokens: &[u32], cards: &[DeviceId]) {
         self.pool(sequence.model).commit(sequence, tokens, cards);
     }

@@ -126,7 +126,20 @@ impl Pool {
         }
         sequence.length = tokens.len();
 
-        let (coming, length) = (mem::take(&mut sequence.coming), sequence.length);
+        let (mut coming, length) = (mem::take(&mut sequence.coming), sequence.length);
+        if let Some(end) = coming.guessed_end {
+            self.drop_pages(sequence, length.div_ceil(PAGE_TOKENS));
+            if let Some(page) = sequence
+                .pages
+                .get(length / PAGE_TOKENS)
+                .filter(|_| end > length)
+            {
+                self.tree.overrun(*page, cards);
+            }
+            for unused in coming.end_at(length) {
+                self.snapshots.let_go(unused);
+            }
+        }
         if let Some(to) = coming.snapshot {
             self.set_snapshot(sequence, Some(to));
             for save in &coming.saves {

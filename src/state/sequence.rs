@@ -24,6 +24,8 @@ pub struct Sequence {
 /// What has been reserved for a step, beside pages.
 #[derive(Default)]
 pub(super) struct Coming {
+    /// With guesses, the length that they would take the sequence to.
+    pub guessed_end: Option<usize>,
     pub snapshot: Option<SnapshotId>,
     pub saves: Vec<Save>,
     pub checkpoints: Vec<usize>,
@@ -34,12 +36,29 @@ pub(super) struct Coming {
 #[derive(Clone, Copy, Default)]
 pub struct Stride<'a> {
     pub tokens: usize,
+    /// How many of the last of them are guesses. The step may then commit up to any of those. It leaves
+    /// no checkpoints, and no card has its recurrent state.
+    pub guesses: usize,
     /// The lengths at which to leave a checkpoint if there is room, in order. The step reaches them all.
     pub checkpoints: &'a [usize],
     /// A card takes part, and keeps its recurrent state to itself but for checkpoints.
     pub on_card: bool,
     /// Have it save that state at the end of the step, too.
     pub save: bool,
+}
+
+impl Coming {
+    /// Makes the snapshot at `length` the one that the step wrote, and gives the others.
+    pub fn end_at(&mut self, length: usize) -> Vec<SnapshotId> {
+        let mut unused = Vec::new();
+        for save in self.saves.drain(..) {
+            match save.length == length {
+                true => unused.extend(self.snapshot.replace(save.to)),
+                false => unused.push(save.to),
+            }
+        }
+        unused
+    }
 }
 
 impl Sequence {

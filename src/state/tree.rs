@@ -38,6 +38,8 @@ struct Node {
     /// Its tokens from here on may be wrong. Its holders keep them, but nobody finds them or what
     /// follows them.
     hidden_from: usize,
+    /// The cards whose copies go on past its tokens, with guesses that were wrong.
+    overrun: Vec<DeviceId>,
 }
 
 impl Tree {
@@ -123,6 +125,7 @@ impl Tree {
                 version: self.versions,
                 unchecked: BTreeMap::new(),
                 hidden_from: PAGE_TOKENS,
+                overrun: Vec::new(),
             },
         );
         self.children.entry(parent).or_default().push(page);
@@ -141,12 +144,22 @@ impl Tree {
     /// Ends a claim by committing the page's tokens, of which these cards had a part in those from
     /// `first` on.
     pub fn fill(&mut self, page: PageId, tokens: &[u32], first: usize, cards: &[DeviceId]) {
+        // A card that had no part in these would take its wrong guesses for them.
+        let overrun = std::mem::take(&mut self.node(page).overrun);
+        if overrun.iter().any(|card| !cards.contains(card)) {
+            self.renew(page);
+        }
         let node = self.node(page);
         for card in cards {
             node.unchecked.entry(*card).or_insert(first);
         }
         node.tokens = tokens.to_vec();
         node.claimed = false;
+    }
+
+    /// These cards have written wrong guesses after the page's tokens.
+    pub fn overrun(&mut self, page: PageId, cards: &[DeviceId]) {
+        self.node(page).overrun = cards.to_vec();
     }
 
     /// A copy of the first `filled` tokens is as doubtful as they are.
@@ -183,10 +196,8 @@ impl Tree {
 
     /// Ends a claim with nothing committed.
     pub fn unclaim(&mut self, page: PageId, writer: Option<Generation>) {
-        self.versions += 1;
-        let version = self.versions;
-        let node = self.node(page);
-        (node.claimed, node.version) = (false, version);
+        self.renew(page);
+        self.node(page).claimed = false;
         self.set_aside.extend(writer.map(|writer| (page, writer)));
     }
 
@@ -231,6 +242,12 @@ impl Tree {
 
     pub fn take_freed(&mut self) -> Vec<PageId> {
         std::mem::take(&mut self.freed)
+    }
+
+    /// No card trusts its copy any longer.
+    fn renew(&mut self, page: PageId) {
+        self.versions += 1;
+        self.node(page).version = self.versions;
     }
 
     fn offer(&mut self, page: PageId) {

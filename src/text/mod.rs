@@ -4,6 +4,7 @@ mod answer;
 #[cfg(test)]
 mod fixtures;
 pub mod grammar;
+mod guesser;
 mod prefixes;
 mod sampler;
 mod template;
@@ -11,6 +12,7 @@ mod tokenizer;
 mod tools;
 
 pub use answer::Answer;
+pub use guesser::{Guess, Guesser};
 pub use sampler::{Sampler, advised_sampling, score};
 pub use template::{Prompt, Template, Trial, Verdict};
 pub use tokenizer::Tokenizer;

@@ -158,10 +158,7 @@ impl State {
                 let offset = (layout.inbox.start * VALUE_BYTES) as u64;
                 file.write_all_at(bytemuck::cast_slice(&input), offset)
                     .map_err(exchange_failed)?;
-                let task = match batch.tokens() == batch.runs.len() {
-                    true => Task::Generate,
-                    false => Task::Prompt,
-                };
+                let task = Task::of(&batch);
                 worker.ask(&Order::Run(stage, batch), Vec::new(), task);
             }
             Message::TryMemory(bytes, reply) => worker.try_memory(bytes, reply),

@@ -10,6 +10,7 @@ use crate::actors::loader::Model;
 use crate::actors::scheduler::Message;
 use crate::api::Error;
 use crate::policy::{Job, Notice, Report, Ticket, Update};
+use crate::text::Guess;
 
 /// Dropping it stops the request's work with the step that is under way.
 pub struct Booking {
@@ -48,9 +49,15 @@ impl Booking {
         }
     }
 
-    pub fn resume(&self, token: Option<u32>) {
+    pub fn resume(&self, token: Option<u32>, guesses: Vec<Guess>) {
         self.scheduler
-            .send(Message::Notice(Notice::Resume(self.ticket, token)));
+            .send(Message::Notice(Notice::Resume(self.ticket, token, guesses)));
+    }
+
+    /// Says how many of the last step's guesses were right.
+    pub fn verify(&self, right: usize) {
+        self.scheduler
+            .send(Message::Notice(Notice::Verified(self.ticket, right)));
     }
 
     pub async fn finish(self) -> Report {
@@ -69,6 +76,12 @@ impl Drop for Booking {
             self.model.weights.id,
             oneshot::channel().0,
         ));
+    }
+}
+
+impl Logits {
+    pub fn skip(&mut self, values: usize) {
+        self.1.start += values;
     }
 }
 

@@ -6,7 +6,8 @@ use tokio::task::JoinSet;
 
 use crate::actors::blocking::off_task;
 use crate::api::Error;
-use crate::text::grammar::{Grammar, Mask};
+use crate::text::Guess;
+use crate::text::grammar::{Grammar, Mask, Outlook};
 
 /// It allows every token until it is started, and again once its grammar is complete.
 #[derive(Default)]
@@ -35,16 +36,28 @@ impl Constraint {
         Ok(Some(mask))
     }
 
-    /// Takes the token that was sampled, and says whether it completed the grammar.
-    pub async fn accept(&mut self, token: u32) -> Result<bool, Error> {
+    /// Takes the token that was sampled, and says whether it completed the grammar. One that goes on
+    /// gives its outlook on any `guesses` at what follows.
+    pub async fn accept(
+        &mut self,
+        token: u32,
+        guesses: Option<&[Guess]>,
+    ) -> Result<(bool, Option<Outlook>), Error> {
         let Some(mut grammar) = self.waiting.take() else {
-            return Ok(false);
+            return Ok((false, None));
         };
-        let grammar = off_task(move || grammar.accept(token).map(|()| grammar)).await??;
+        let guesses = guesses.map(|guesses| Vec::from_iter(guesses.iter().map(|it| it.token)));
+        let accept = move || {
+            grammar.accept(token)?;
+            let guesses = guesses.filter(|_| !grammar.is_complete());
+            let outlook = guesses.map(|guesses| grammar.outlook(&guesses));
+            Ok::<_, Error>((grammar, outlook))
+        };
+        let (grammar, outlook) = off_task(accept).await??;
         let is_complete = grammar.is_complete();
         if !is_complete {
             self.start(grammar);
         }
-        Ok(is_complete)
+        Ok((is_complete, outlook))
     }
 }

@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 use super::booking::Booking;
 use super::constraint::Constraint;
 use super::formed::Formed;
+use super::guessing::Guessing;
 use super::steering::Steering;
 use crate::api::{Count, Done, Error, Event, Finish, Generate, Timing, ToolChoice, Usage};
 use crate::policy::Report;
@@ -18,6 +19,7 @@ pub struct Generation {
     arrival: Instant,
     booking: Option<Booking>,
     pub form: Option<Formed>,
+    pub guessing: Guessing,
     /// In a stream, it also keeps what the client had no room for yet.
     reader: Reader,
     steering: Steering,
@@ -35,6 +37,7 @@ impl Generation {
             arrival,
             booking: None,
             form: None,
+            guessing: Guessing::default(),
             reader: Reader::new(Expected::default(), Answer::new(Vec::new(), false), false),
             steering: Steering::default(),
             stream: false,
@@ -88,7 +91,7 @@ impl Generation {
                 form.steer(&self.reader, &mut constraint);
             }
             self.steering.steer(&self.reader, &mut constraint).await?;
-            let logits = booking.logits().await?;
+            let logits = self.guessing.row(booking).await?;
             if limit == 0 {
                 break Finish::Length;
             }
@@ -102,15 +105,25 @@ impl Generation {
             }
 
             self.reader.push_token(token, tokenizer);
-            let is_complete = constraint.accept(token).await?;
+            let (was_guessed, room) = (self.guessing.take(token), limit - self.usage.completion);
+            let repeats = match was_guessed {
+                true => None,
+                false => self.guessing.repeats(room, tokenizer.end_tokens()),
+            };
+            let (is_complete, outlook) = constraint.accept(token, repeats.as_deref()).await?;
             let has_value = is_complete && self.form.is_some() && !self.reader.is_aside();
             let has_calls = is_complete && self.steering.complete(&self.reader);
             if self.reader.stopped() || has_value || has_calls {
                 break Finish::Stop;
-            } else if self.usage.completion == limit {
+            } else if room == 0 {
                 break Finish::Length;
             }
-            booking.resume(Some(token));
+            match was_guessed {
+                true => self.guessing.advance(booking),
+                false => self
+                    .guessing
+                    .resume(booking, (token, room), repeats, outlook),
+            }
             if self.stream
                 && self.reader.has_news()
                 && let Ok(place) = events.try_reserve()
@@ -132,7 +145,10 @@ impl Generation {
     /// The last delta, if there is text left to stream, and `done`.
     pub async fn finish(mut self) -> Vec<Event> {
         let report = match self.booking.take() {
-            Some(booking) => booking.finish().await,
+            Some(booking) => {
+                self.guessing.settle(&booking);
+                booking.finish().await
+            }
             None => Report::default(),
         };
         let finish = self.reader.finish(self.finish);
@@ -192,6 +208,8 @@ impl Generation {
             } else {
                 0.0
             },
+            guessed: self.guessing.guessed,
+            accepted: self.guessing.accepted,
         }
     }
 }

@@ -5,6 +5,7 @@ mod booking;
 mod constraint;
 mod formed;
 mod generation;
+mod guessing;
 mod history;
 mod log_entry;
 mod reading;
@@ -26,6 +27,7 @@ use crate::text;
 use booking::Booking;
 use formed::Formed;
 use generation::Generation;
+use guessing::Guessing;
 pub use log_entry::LogEntry;
 use reading::Reading;
 
@@ -181,6 +183,9 @@ impl Task {
                     keepable,
                 };
                 let booking = self.book(model, work.priority, job);
+                if self.engine.config().speculation.unwrap_or(true) {
+                    generation.guessing = Guessing::after(&prompt.tokens);
+                }
                 generation
                     .run(booking, prompt, from_chat, &settings, &self.events)
                     .await?;
@@ -223,7 +228,7 @@ impl Task {
                 scores.logprobs.push(logprob);
                 scores.best.push(best);
             }
-            booking.resume(None);
+            booking.resume(None, Vec::new());
         }
         let report = booking.finish().await;
         scores.devices = report.devices.into_iter().collect();

@@ -110,6 +110,8 @@ pub struct State {
     /// The requests that have left, and wait for their reports.
     parting: HashMap<u64, (ModelId, oneshot::Sender<Report>)>,
     flushing: Option<oneshot::Sender<()>>,
+    /// When a device was last given a step.
+    step_sent: Instant,
 }
 
 struct Open {
@@ -148,6 +150,7 @@ impl Actor for Scheduler {
             parting: HashMap::new(),
             requests: HashMap::new(),
             flushing: None,
+            step_sent: Instant::now(),
         })
     }
 
@@ -233,6 +236,10 @@ impl Actor for Scheduler {
             Message::Status(reply) => drop(reply.send(state.status())),
             Message::Sweep => state.sweep_regularly(),
             Message::Flush(reply) => state.flush(reply),
+            Message::Notice(notice @ Notice::Stepped(..)) => {
+                state.schedule.add_time(state.step_sent.elapsed());
+                state.notify(notice);
+            }
             Message::Notice(notice) => state.notify(notice),
             Message::Reconfigure { config, replan } => state.reconfigure(config, replan),
         }

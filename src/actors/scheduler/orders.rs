@@ -48,6 +48,7 @@ impl State {
                 batch,
                 input,
             } => {
+                self.step_sent = Instant::now();
                 self.devices
                     .order(device, device::Message::Run(stage, batch, input));
             }

@@ -6,13 +6,13 @@
 
 use std::collections::BTreeMap;
 
-use pilotlight_kernels::Batch;
-
+use super::step::Step;
 use super::{Action, Report, Schedule, Ticket};
 use crate::api::DeviceId;
 use crate::policy::Doubt;
 
-/// Bounds both what is computed again and the wrong tokens that a stream can get.
+/// Bounds both what is computed again and the wrong tokens that a stream can get. A step with guesses
+/// counts as the steps that it could replace.
 const STEPS_BETWEEN_CHECKS: u32 = 32;
 
 /// What a request's reply will say, and what that still depends on.
@@ -30,9 +30,14 @@ impl Schedule {
     }
 
     /// A step of a prompt dwarfs the test, and its pages are the most worth keeping.
-    pub(super) fn check_cards_after(&mut self, batch: &Batch) {
-        let had_prompt = batch.tokens() > batch.runs.len();
+    pub(super) fn check_cards_after(&mut self, step: &Step) {
+        let had_prompt = step.batch.tokens() > step.batch.runs.len() + step.guesses;
         self.check_after(if had_prompt { 1 } else { STEPS_BETWEEN_CHECKS });
+    }
+
+    /// The rows of logits that an answer may get from a card before its next test.
+    pub(super) fn rows_before_check(&self, card: DeviceId) -> usize {
+        STEPS_BETWEEN_CHECKS.saturating_sub(self.devices[&card].unchecked_steps) as usize
     }
 
     /// Also one that has done nothing, and may have gone wrong while it was idle. A card that is
@@ -79,6 +84,7 @@ impl Schedule {
     /// No later request uses what a lost card made since it last passed. If it was proved wrong, the
     /// requests that hold such pages compute them again, and say that their text may be affected.
     pub(super) fn doubt(&mut self, card: DeviceId, doubt: Doubt) {
+        self.drop_unverified(card);
         self.store.hide_unchecked(card);
         // The self-test of its next worker may yet tell.
         if doubt == Doubt::None {

@@ -12,6 +12,7 @@ use crate::api::{DeviceId, Error, Priority};
 use crate::policy::Plan;
 use crate::policy::placement::Shape;
 use crate::state::{Generation, ModelId, Part};
+use crate::text::Guess;
 
 /// A request's place in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,8 +71,10 @@ pub enum Notice {
 
     Close(ModelId),
     Submit(Ticket, Job),
-    /// The request has used its logits, and may have one more token.
-    Resume(Ticket, Option<u32>),
+    /// The request has used its logits, and may have one more token and guesses at those after it.
+    Resume(Ticket, Option<u32>, Vec<Guess>),
+    /// So many of the guesses that its logits were for are right. It comes before the next `Resume`.
+    Verified(Ticket, usize),
     /// [`Action::Report`] follows.
     Leave(Ticket),
     GraceOver {
@@ -143,6 +146,7 @@ pub enum Action {
 
 pub enum Update {
     /// One row or more, as a range of the step's. [`Notice::Resume`] or [`Notice::Leave`] is due.
+    /// An answer gets a row for its last token, and one for each guess that the step took.
     Logits(Arc<Vec<f32>>, Range<usize>),
     Failed(Error),
 }

@@ -3,6 +3,7 @@
 
 mod checks;
 mod devices;
+mod guesses;
 mod landmarks;
 mod loading;
 mod losses;
@@ -19,6 +20,7 @@ mod tests;
 mod warmth;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use checks::Account;
 use devices::{Device, Presence};
@@ -32,6 +34,7 @@ pub use warmth::{Transfer, Warm};
 use crate::api::{DeviceId, Error};
 use crate::policy::Plan;
 use crate::state::{ModelId, Sequence, Store};
+use crate::text::Guess;
 
 pub struct Schedule {
     max_running: usize,
@@ -57,6 +60,10 @@ struct Entry {
     landmarks: Landmarks,
     /// Its task has logits, and has not yet answered.
     sampling: bool,
+    /// At the tokens after its last.
+    guesses: Vec<Guess>,
+    /// A run with guesses has been computed, with these cards, and waits for its task's verdict.
+    unverified: Option<Vec<DeviceId>>,
     /// Its task has gone; it stays only until the step that it is in ends.
     left: bool,
     /// The most tokens that it has ever had state for.
@@ -154,6 +161,13 @@ impl Schedule {
         self.models.get(&model)?.refusal.as_deref()
     }
 
+    /// Tells how long the stage took whose [`Notice::Stepped`] comes next.
+    pub fn add_time(&mut self, time: Duration) {
+        if let Some(step) = &mut self.step {
+            step.time += time;
+        }
+    }
+
     /// The actions must be carried out in order.
     pub fn handle(&mut self, notice: Notice) -> Vec<Action> {
         match notice {
@@ -176,13 +190,14 @@ impl Schedule {
                     .and_modify(|placed| placed.closed = true);
             }
             Notice::Submit(ticket, job) => self.submit(ticket, job),
-            Notice::Resume(ticket, token) => {
+            Notice::Resume(ticket, token, guesses) => {
                 self.expected.remove(&ticket);
                 if let Some(entry) = self.requests.get_mut(&ticket) {
                     entry.job.tokens.extend(token);
-                    entry.sampling = false;
+                    (entry.sampling, entry.guesses) = (false, guesses);
                 }
             }
+            Notice::Verified(ticket, right) => self.verified(ticket, right),
             Notice::Leave(ticket) => self.finish(ticket),
             Notice::GraceOver { after_step } if after_step == self.steps_started => {
                 self.expected.clear()
@@ -237,6 +252,8 @@ impl Schedule {
             landmarks: Landmarks::new(&job, self.store.sizes(job.model)),
             job,
             sampling: false,
+            guesses: Vec::new(),
+            unverified: None,
             left: false,
             reached: 0,
             seen_before: 0,
@@ -268,7 +285,10 @@ impl Schedule {
         self.expected.remove(&ticket);
         if self.step.as_ref().is_some_and(|step| step.carries(ticket)) {
             self.entry(ticket).left = true;
-        } else if let Some(mut entry) = self.requests.remove(&ticket) {
+            return;
+        }
+        self.verified(ticket, 0);
+        if let Some(mut entry) = self.requests.remove(&ticket) {
             self.store.release(&mut entry.sequence);
             self.placed(entry.job.model).seats.vacate(ticket);
             self.check_cards();
@@ -295,6 +315,16 @@ impl Schedule {
 
     fn entry(&mut self, ticket: Ticket) -> &mut Entry {
         entry_of(&mut self.requests, ticket)
+    }
+}
+
+impl Entry {
+    /// Commits what it has reserved, as far as its first `end` tokens.
+    fn commit(&mut self, store: &mut Store, end: usize, cards: &[DeviceId]) {
+        let start = self.sequence.length();
+        store.commit(&mut self.sequence, &self.job.tokens[..end], cards);
+        self.account.report.recomputed += self.reached.min(end).saturating_sub(start);
+        self.reached = self.reached.max(end);
     }
 }
 

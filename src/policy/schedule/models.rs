@@ -5,6 +5,7 @@
 //! and the CPU stands in for each stage that is missing.
 
 use super::devices::Presence;
+use super::guesses::Timings;
 use super::seats::Seats;
 use super::stages::{Hop, Load, Stages};
 use super::warmth::Warmth;
@@ -21,6 +22,7 @@ pub(super) struct Placed {
     phase: Phase,
     pub stages: Stages,
     pub seats: Seats,
+    pub timings: Timings,
     pub warmth: Warmth,
     /// Load it although no request waits for it.
     pub wanted: bool,
@@ -58,6 +60,7 @@ impl Placed {
             phase: Phase::Stale,
             stages: Stages::default(),
             seats: Seats::default(),
+            timings: Timings::default(),
             warmth: Warmth::default(),
             wanted: true,
             recovering: false,

@@ -58,10 +58,11 @@ impl Schedule {
         for (&ticket, run) in step.tickets.iter().zip(&step.batch.runs) {
             let entry = entry_of(&mut self.requests, ticket);
             let end = run.start + run.tokens.len();
-            self.store
-                .commit(&mut entry.sequence, &entry.job.tokens[..end], &cards);
-            entry.account.report.recomputed += entry.reached.min(end).saturating_sub(run.start);
-            entry.reached = entry.reached.max(end);
+            if end > entry.job.tokens.len() {
+                entry.unverified = Some(cards.clone());
+            } else {
+                entry.commit(&mut self.store, end, &cards);
+            }
             entry.losses = 0;
             entry.trial.take_if(|position| end > *position);
             entry.accused.take_if(|(_, lost_end)| end >= *lost_end);
@@ -85,11 +86,14 @@ impl Schedule {
                 ));
             }
         }
+        let rows = step.batch.runs.iter().map(|run| run.outputs).max();
+        let steps = rows.filter(|_| step.guesses > 0).unwrap_or(1);
         for card in cards {
-            self.device(card).unchecked_steps += 1;
+            self.device(card).unchecked_steps += steps as u32;
         }
+        self.time(step);
         self.drop_leavers(step);
-        self.check_cards_after(&step.batch);
+        self.check_cards_after(step);
         if !self.expected.is_empty() && self.requests.len() > 1 {
             self.actions.push(Action::StartGrace {
                 after_step: self.steps_started,
@@ -122,8 +126,10 @@ impl Schedule {
         for (&ticket, run) in step.tickets.iter().zip(&step.batch.runs) {
             let entry = entry_of(&mut self.requests, ticket);
             self.store.abandon(&mut entry.sequence, writer);
+            // The fault may have lain in one of them.
+            entry.guesses.clear();
             if !entry.left {
-                waiting.push((ticket, run.start + run.tokens.len()));
+                waiting.push((ticket, run.positions().end.min(entry.job.tokens.len())));
             }
             self.placed(step.model).seats.vacate(ticket);
         }

@@ -27,7 +27,7 @@ impl Schedule {
         };
         let running = self.requests.iter().take(self.max_running);
         let rivals = running.filter(|(_, entry)| entry.job.model == model && entry.trial.is_none());
-        // One more for a part-filled page that has to be copied.
+        // One more for a part-filled page that has to be copied, or that guesses reach into.
         let most = |tokens: &[u32]| tokens.len().div_ceil(PAGE_TOKENS) + 1;
         let unshared = rivals.clone().map(|(_, entry)| most(&entry.job.tokens));
         if unshared.sum::<usize>() <= max_pages {

@@ -30,13 +30,19 @@ impl Schedule {
         let demands: Vec<_> = group.iter().map(|ticket| self.demand(*ticket)).collect();
         let shares = share(&demands, shape.max_tokens);
         let starts = Vec::from_iter(demands.iter().map(|demand| demand.start));
+        let guesses = self.grant_guesses(model, (route, shape), &group, &shares);
         let (mut runs, mut saves_left) = (Vec::new(), MAX_SAVES);
-        for ((ticket, count), start) in group.into_iter().zip(shares).zip(starts) {
+        for (index, ticket) in group.into_iter().enumerate() {
+            let (start, count, guesses) = (starts[index], shares[index], guesses[index]);
             // One ahead of it has just taken its memory.
             if self.requests[&ticket].sequence.length() < start {
                 continue;
             }
-            let Some(mut run) = self.reserve_run(ticket, count, on_card, saves_left) else {
+            let run = match guesses > 0 && self.reserve_guesses(ticket, guesses) {
+                true => Some(self.run_with_guesses(ticket, guesses)),
+                false => self.reserve_run(ticket, count, on_card, saves_left),
+            };
+            let Some(mut run) = run else {
                 continue;
             };
             let positions = run.positions();
@@ -116,6 +122,7 @@ impl Schedule {
         let is_due = end < entry.job.tokens.len() || unsaved >= TOKENS_BETWEEN_SAVES;
         let stride = Stride {
             tokens: end - start,
+            guesses: 0,
             checkpoints: &checkpoints,
             on_card,
             save: on_card && is_due && checkpoints.len() < saves_left,
@@ -133,10 +140,22 @@ impl Schedule {
             }
             let mut behind = self.requests.range_mut((Excluded(ticket), Unbounded)).rev();
             match behind.find(|(_, entry)| entry.sequence.length() > 0) {
-                Some((_, last)) => self.store.release(&mut last.sequence),
+                Some((_, last)) => {
+                    last.drop_unverified(&mut self.store);
+                    self.store.release(&mut last.sequence);
+                }
                 None => return false,
             }
         }
+    }
+
+    fn run_with_guesses(&self, ticket: Ticket, count: usize) -> Run {
+        let entry = &self.requests[&ticket];
+        let mut run = self.run_to(ticket, entry.job.tokens.len());
+        run.tokens
+            .extend(entry.guesses[..count].iter().map(|guess| guess.token));
+        run.outputs += count;
+        run
     }
 
     fn run_to(&self, ticket: Ticket, end: usize) -> Run {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pilotlight_kernels::Batch;
 
@@ -20,6 +21,10 @@ pub(super) struct Step {
     pub batch: Arc<Batch>,
     /// The owner of each run.
     pub tickets: Vec<Ticket>,
+    /// How many of its tokens are guesses.
+    pub guesses: usize,
+    /// What its stages have taken so far.
+    pub time: Duration,
 }
 
 impl Step {
@@ -57,7 +62,13 @@ impl Schedule {
                             .and_modify(|placed| placed.last_step = now),
                     ),
                 }
+                let guesses = tickets.iter().zip(&runs).map(|(ticket, run)| {
+                    let known = self.requests[ticket].job.tokens.len();
+                    run.positions().end.saturating_sub(known)
+                });
                 let step = Step {
+                    guesses: guesses.sum(),
+                    time: Duration::ZERO,
                     model,
                     route,
                     index: 0,

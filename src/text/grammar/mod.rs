@@ -16,6 +16,7 @@ mod narrow;
 mod notation;
 mod rules;
 mod schema;
+mod scout;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +32,8 @@ pub(super) use lexicon::Lexicon;
 pub use rules::Order;
 pub use schema::Schema;
 pub(super) use schema::list;
+pub use scout::Outlook;
+use scout::Scout;
 
 /// llguidance recurses once for each property and reference, and an overflow would end the daemon.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -39,7 +42,10 @@ const REASON_CHARACTERS: usize = 200;
 /// A grammar, and how far an answer has come in it. A clone goes on from the same place, and is
 /// much cheaper than compiling again.
 #[derive(Clone)]
-pub struct Grammar(Matcher);
+pub struct Grammar {
+    matcher: Matcher,
+    scout: Scout,
+}
 
 /// The tokens that may come next. Those that end an answer are among them where the grammar may end.
 pub struct Mask(SimpleVob);
@@ -51,7 +57,10 @@ impl Grammar {
             let factory = tokenizer.lexicon.factory(tokenizer)?;
             let parser = factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
             let parser = parser.map_err(|error| refusal(&format!("{error:#}")))?;
-            Ok(Self(Matcher::new(Ok(parser))))
+            Ok(Self {
+                matcher: Matcher::new(Ok(parser)),
+                scout: Scout::default(),
+            })
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
@@ -62,24 +71,32 @@ impl Grammar {
     }
 
     pub fn mask(&mut self) -> Result<Mask, Error> {
-        self.0.compute_mask_or_eos().map(Mask).map_err(failure)
+        self.matcher
+            .compute_mask_or_eos()
+            .map(Mask)
+            .map_err(failure)
     }
 
     /// Moves past a token that the mask allowed.
     pub fn accept(&mut self, token: u32) -> Result<(), Error> {
-        self.0.consume_token(token).map_err(failure)
+        self.scout.follow(token);
+        self.matcher.consume_token(token).map_err(failure)
     }
 
     /// Moves past text that was written before the grammar was in force.
     pub fn accept_text(&mut self, text: &[u8]) -> Result<(), Error> {
-        let vocabulary = self.0.tok_env().map_err(failure)?;
+        let vocabulary = self.matcher.tok_env().map_err(failure)?;
         let tokens = vocabulary.tok_trie().greedy_tokenize(text);
         tokens.into_iter().try_for_each(|token| self.accept(token))
     }
 
+    pub fn outlook(&mut self, guesses: &[u32]) -> Outlook {
+        self.scout.outlook(&self.matcher, guesses)
+    }
+
     /// Whether nothing more can follow.
     pub fn is_complete(&self) -> bool {
-        self.0.is_stopped() && !self.0.is_error()
+        self.matcher.is_stopped() && !self.matcher.is_error()
     }
 }
 

@@ -49,6 +49,42 @@ fn a_control_token_is_allowed_by_its_id_and_never_as_text() {
     assert!(grammar.is_complete());
 }
 
+fn byte_tokens(text: &str) -> Vec<u32> {
+    text.bytes().map(|it| FIRST_BYTE + u32::from(it)).collect()
+}
+
+#[test]
+fn the_outlook_has_the_forced_text_and_the_guesses_that_fit() {
+    let tokenizer = Tokenizer::new(&sentencepiece(&[])).unwrap();
+    let mut grammar = Grammar::new(&tokenizer, r#"start: "KEY" /[0-9]+/ "!END""#).unwrap();
+    for (text, guesses, allowed, forced) in [
+        ("K", "EY12X", 4, "EY"),
+        ("E", "X", 0, "Y"),
+        ("Y1", "2!", 2, ""),
+        ("!", "", 0, "END"),
+    ] {
+        grammar.accept_text(text.as_bytes()).unwrap();
+        let outlook = grammar.outlook(&byte_tokens(guesses));
+        assert_eq!(
+            (outlook.allowed, outlook.forced),
+            (allowed, byte_tokens(forced))
+        );
+    }
+}
+
+#[test]
+fn a_forced_text_that_is_too_long_to_look_through_is_still_enforced() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let text = String::from_iter((0..255_000).map(|_| random.uppercase()));
+    let tokenizer = Tokenizer::new(&sentencepiece(&[])).unwrap();
+    let mut grammar = Grammar::new(&tokenizer, &format!("start: {}", literal(&text))).unwrap();
+    for token in byte_tokens(&text[..40]) {
+        assert!(grammar.mask().unwrap().allows(token));
+        grammar.accept(token).unwrap();
+        assert!(grammar.outlook(&[]).forced.len() <= 16);
+    }
+}
+
 #[test]
 fn keys_come_once_each_in_the_order_that_is_asked_for() {
     let schema =

@@ -17,6 +17,7 @@ pub mod rig;
 mod scores;
 mod self_test;
 mod sleep;
+mod speculation;
 mod supervision;
 mod unusable;
 mod warm_start;

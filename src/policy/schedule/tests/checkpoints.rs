@@ -8,9 +8,9 @@ use super::world::*;
 use crate::api::Priority;
 use crate::policy::Doubt;
 
-const SECOND_GPU: DeviceId = DeviceId::Cuda(1);
+pub const SECOND_GPU: DeviceId = DeviceId::Cuda(1);
 
-fn plan_across(devices: &[DeviceId], seats: usize) -> Plan {
+pub fn plan_across(devices: &[DeviceId], seats: usize) -> Plan {
     let mut plan = plan_on(devices[0], 1000);
     if let [first, second] = *devices {
         plan.stages = vec![(first, 0..1), (second, 1..LAST_CUT)];

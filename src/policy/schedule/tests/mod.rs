@@ -2,6 +2,7 @@
 
 mod cards;
 mod checkpoints;
+mod guesses;
 mod recall;
 mod world;
 

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use pilotlight_kernels::{Batch, Fault, PAGE_TOKENS, PageId, StateSizes};
 
@@ -12,6 +13,7 @@ use crate::api::{Code, Priority};
 use crate::policy::placement::Shape;
 use crate::policy::{Doubt, Plan};
 use crate::state::{Generation, Part, Stride};
+use crate::text::Guess;
 
 pub const MODEL: ModelId = ModelId(0);
 pub const CPU: DeviceId = DeviceId::Cpu;
@@ -50,6 +52,13 @@ pub struct World {
     /// With a plan for a GPU: its copies, by page and version, the most recently used last.
     copies: Vec<(PageId, u64, [u32; PAGE_TOKENS], usize)>,
     pub uploads: usize,
+    /// With `Some`, tasks guess, and their notices wait in `thinking` until they are delivered.
+    pub guessing: Option<fastrand::Rng>,
+    pub thinking: VecDeque<Notice>,
+    prompts: HashMap<u64, Vec<u32>>,
+    offered: HashMap<u64, Vec<u32>>,
+    pub accepted: usize,
+    pub rejected: usize,
 }
 
 pub fn hash_on(before: Option<u32>, tokens: &[u32]) -> u32 {
@@ -126,6 +135,12 @@ impl World {
             plans: 0,
             copies: Vec::new(),
             uploads: 0,
+            guessing: None,
+            thinking: VecDeque::new(),
+            prompts: HashMap::new(),
+            offered: HashMap::new(),
+            accepted: 0,
+            rejected: 0,
         };
         for device in
             BTreeSet::from_iter(world.plan.stages.iter().map(|stage| stage.0).chain([CPU]))
@@ -182,6 +197,7 @@ impl World {
 
     pub fn ask_as(&mut self, ticket: Ticket, tokens: Vec<u32>, turns: &[usize], count: usize) {
         self.wanted.insert(ticket.number, count);
+        self.prompts.insert(ticket.number, tokens.clone());
         let job = Job {
             model: MODEL,
             tokens,
@@ -277,19 +293,11 @@ impl World {
                         drop(self.answers.insert(ticket.number, Err(error.code)))
                     }
                     Action::Tell(ticket, Update::Logits(logits, rows)) => {
-                        let answer = self
-                            .answers
-                            .entry(ticket.number)
-                            .or_insert(Ok(Vec::new()))
-                            .as_mut()
-                            .unwrap();
-                        answer.push(logits[rows.start] as u32);
-                        let more = answer.len() < self.wanted[&ticket.number];
-                        notices.push_back(if more {
-                            Notice::Resume(ticket, answer.last().copied())
-                        } else {
-                            Notice::Leave(ticket)
-                        });
+                        let replies = self.sample(ticket, &logits[rows]);
+                        match self.guessing {
+                            Some(_) => self.thinking.extend(replies),
+                            None => notices.extend(replies),
+                        }
                     }
                     Action::Unload(device, _) => {
                         self.recall.empty(device);
@@ -307,6 +315,42 @@ impl World {
                 }
             }
         }
+    }
+
+    /// What a request's task does with its rows.
+    fn sample(&mut self, ticket: Ticket, rows: &[f32]) -> Vec<Notice> {
+        let (number, wanted) = (ticket.number, self.wanted[&ticket.number]);
+        let answer = self.answers.entry(number).or_insert(Ok(Vec::new()));
+        let answer = answer.as_mut().unwrap();
+        let offered = self.offered.remove(&number).unwrap_or_default();
+        let pairs = rows.iter().zip(&offered[..rows.len() - 1]);
+        let right = pairs.take_while(|(row, it)| **row as u32 == **it).count();
+        answer.extend(rows[..=right].iter().map(|row| *row as u32));
+        self.accepted += right;
+        self.rejected += rows.len() - 1 - right;
+        let mut notices =
+            Vec::from_iter((rows.len() > 1).then_some(Notice::Verified(ticket, right)));
+        if answer.len() == wanted {
+            notices.push(Notice::Leave(ticket));
+            return notices;
+        }
+
+        let mut tokens = Vec::new();
+        if let Some(random) = &mut self.guessing {
+            let known = [&self.prompts[&number][..], answer].concat();
+            tokens = expected(&known, random.usize(..wanted - answer.len()));
+            tokens
+                .iter_mut()
+                .for_each(|it| *it += u32::from(random.u8(..5) == 0));
+        }
+        let guesses = tokens.iter().map(|&token| Guess { token, chance: 0.9 });
+        notices.push(Notice::Resume(
+            ticket,
+            answer.last().copied(),
+            guesses.collect(),
+        ));
+        self.offered.insert(number, tokens);
+        notices
     }
 
     pub fn write(&mut self, batch: &Batch, token_for: impl Fn(u32) -> u32) {
@@ -350,6 +394,7 @@ impl World {
         let (worker, wrong) = (self.workers[&device], wrong || self.wrong.contains(&device));
         self.recall
             .compute(device, stage, &batch, self.plan.shape.seats);
+        self.schedule.add_time(Duration::from_millis(1));
         if stage.end < LAST_CUT {
             self.tell(Notice::Stepped(worker, Ok(vec![f32::from(wrong)])));
             return true;
@@ -373,7 +418,8 @@ impl World {
             let mut seen: Vec<_> = run.pages.iter().flat_map(|page| self.pages[page]).collect();
             seen.truncate(run.positions().end);
             self.recall.check(index, run, &seen);
-            logits.extend((run.outputs > 0).then(|| next_token(&seen) as f32));
+            let ends = seen.len() + 1 - run.outputs..=seen.len();
+            logits.extend(ends.map(|end| next_token(&seen[..end]) as f32));
         }
         // A step that was in doubt before it ended is one that was lost.
         if self

@@ -4,7 +4,7 @@
 Honest implementations of a quantized model differ by their rounding. To show how much is to be
 expected, llama.cpp's other paths are compared with its most exact one as well.
 
-    $(tests/setup python) benches/make_llama31_8b.py FOLDER
+    $(tests/setup python) benches/make_random_models.py FOLDER llama31-8b
     cargo build --release && $(tests/setup python) benches/agree.py FOLDER/llama31-8b-Q4_K_M.gguf
 """
 

@@ -145,7 +145,8 @@ def launch(
         command += arguments
         if options.threads:
             command += ["--threads", str(options.threads)]
-        for setting in options.set:
+        # Answers to made-up prompts go round in circles, which speculation would flatter.
+        for setting in ["speculation=false", *options.set]:
             command += ["--set", setting]
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

@@ -70,10 +70,21 @@ class Context:
 
 @contextmanager
 def open_context(
-    model: Model, length: int, *, threads: int, flash: bool, f32_state: bool = False
+    model: Model,
+    length: int,
+    *,
+    threads: int,
+    flash: bool,
+    f32_state: bool = False,
+    sequences: int = 1,
+    rewinds: bool = True,
 ) -> Iterator[Context]:
+    """The `sequences` share one state of `length` tokens. Unless it `rewinds`, sliding layers
+    keep only their windows, as in llama.cpp's own programs."""
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = max(length, BATCH)
+    params.n_seq_max, params.kv_unified = sequences, sequences > 1
+    params.swa_full = rewinds
     params.n_batch = params.n_ubatch = BATCH
     params.n_threads = params.n_threads_batch = threads
     params.flash_attn_type = (

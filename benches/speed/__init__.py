@@ -1,0 +1,1 @@
+"""The parts of the speed benchmarks: compare.py, scaling.py and overheads.py."""

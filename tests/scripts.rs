@@ -11,7 +11,10 @@ use tempfile::TempDir;
 
 const TESTS: &str = "shared_data::a shared_data::with_python::b with_python::c with_hub::d \
                      with_hub::with_models::e with_qemu::f with_mosquitto::g as_root::h other::i \
-                     with_home_assistant::j with_debian::k with_systemd::l";
+                     with_home_assistant::j with_debian::k with_systemd::l \
+                     with_arm::m with_debian::with_arm::n";
+
+const HARMLESS: &str = "bash dirname env flock grep mkdir rm sed sha256sum sort tr";
 
 /// A checkout whose scripts find no programs but a few harmless ones, and the stand-ins.
 struct Machine(TempDir);
@@ -24,7 +27,7 @@ impl Machine {
             fs::create_dir_all(root.join(folder)).unwrap();
         }
         let path = env::var_os("PATH").unwrap();
-        for name in ["bash", "dirname", "env", "grep", "sed", "sort", "tr"] {
+        for name in HARMLESS.split(' ') {
             let mut places = env::split_paths(&path).map(|folder| folder.join(name));
             let program = places.find(|place| place.exists()).unwrap();
             symlink(program, root.join("bin").join(name)).unwrap();
@@ -91,11 +94,12 @@ fn a_test_is_left_out_if_any_of_its_needs_is_unmet() {
         ("qemu", "fhl"),
         ("mosquitto", "ghjl"),
         ("home-assistant", "hjl"),
-        ("debian", "hkl"),
+        ("debian", "hkln"),
+        ("arm", "hlmn"),
     ] {
         let (succeeded, said) = lacking(thing).run("tests/run");
         let is_left_out = |test: &char| said.contains(&format!("::{test}: "));
-        let left_out: String = ('a'..='l').filter(is_left_out).collect();
+        let left_out: String = ('a'..='n').filter(is_left_out).collect();
         assert_eq!((succeeded, left_out.as_str()), (true, expected), "{said}");
     }
 }
@@ -137,4 +141,42 @@ fn the_brokers_service_is_ended_only_if_setup_installed_it() {
     machine.stand_in("bin/mosquitto", "");
     let (succeeded, said) = machine.run("tests/setup mosquitto");
     assert!(succeeded && !said.contains("systemctl"), "{said}");
+}
+
+/// A machine with qemu and a gcc for aarch64, whose Rust has no library for it until `~/arm` exists.
+fn without_rust_for_arm() -> Machine {
+    let machine = Machine::new();
+    machine.stand_in("bin/qemu-aarch64", "");
+    machine.stand_in("bin/aarch64-linux-gnu-gcc", "echo /lib/libc.so");
+    machine.stand_in(
+        "bin/rustc",
+        "[[ $2 == sysroot ]] && echo /own || echo ~/arm",
+    );
+    machine.stand_in("bin/rustup", "exit 1");
+    machine
+}
+
+#[test]
+fn rust_for_arm_comes_from_rustup_if_it_can() {
+    let machine = without_rust_for_arm();
+    machine.stand_in("bin/rustup", "mkdir ~/arm");
+    machine.stand_in("bin/micromamba", "exit 1");
+    assert_eq!(machine.run("tests/setup arm"), (true, "/own/bin\n".into()));
+}
+
+#[test]
+fn failing_that_the_oldest_rust_comes_from_micromamba_or_the_reason_is_given() {
+    let machine = without_rust_for_arm();
+    let (succeeded, said) = machine.run("tests/setup arm");
+    assert!(!succeeded && said.contains("no micromamba"), "{said}");
+
+    machine.install("checkout/Cargo.toml", "rust-version = \"1.23\"\n");
+    machine.stand_in("bin/micromamba", r#"echo "micromamba $*""#);
+    let (succeeded, said) = machine.run("tests/setup arm");
+    for words in [
+        "rust=1.23.0 rust-std-aarch64-unknown-linux-gnu=1.23.0",
+        "/.cache/pilotlight-tests/arm-rust/bin\n",
+    ] {
+        assert!(succeeded && said.contains(words), "{said}");
+    }
 }

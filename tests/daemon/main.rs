@@ -4,6 +4,8 @@
 
 mod answers;
 mod architectures;
+#[path = "../arm/mod.rs"]
+mod arm;
 mod as_root;
 mod bad_architectures;
 mod bad_models;
@@ -13,6 +15,7 @@ mod chat;
 mod commands;
 mod conversations;
 mod doctor;
+mod emulated;
 mod families;
 mod faults;
 mod footprint;
@@ -32,6 +35,7 @@ mod same_bytes;
 mod sampling;
 mod service;
 mod sessions;
+mod speculation;
 mod spelling;
 mod tiny;
 mod tools;
@@ -42,4 +46,3 @@ mod with_chromium;
 mod with_home_assistant;
 mod with_mosquitto;
 mod with_prometheus;
-mod with_qemu;

@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+#[path = "../arm/mod.rs"]
+mod arm;
 mod pages;
 mod run;
 mod with_debian;

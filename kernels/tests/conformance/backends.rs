@@ -10,6 +10,9 @@ use pilotlight_kernels::cuda::{self, Cuda};
 /// If this is set, the suite checks every CUDA card instead of the CPU.
 pub const CARDS: &str = "PILOTLIGHT_TEST_CARDS";
 
+/// If this is set, the CPU must pick the kernel set that it names, and the suite checks only that.
+pub const KERNELS: &str = "PILOTLIGHT_TEST_KERNELS";
+
 pub type Named = (String, Box<dyn Backend>);
 
 pub fn on_cards() -> bool {
@@ -46,8 +49,21 @@ pub fn backends() -> Vec<Named> {
     cards.iter().map(open).collect()
 }
 
+pub fn portable() -> Box<dyn Backend> {
+    Box::new(Cpu::new(Some(KernelSet::Portable), 1, Box::new(|| ())).unwrap())
+}
+
 /// Every kernel set that this machine can run. Those that it cannot are named, past the capture.
 pub fn cpus(threads: usize) -> Vec<Named> {
+    if let Ok(name) = std::env::var(KERNELS) {
+        let cpu = Cpu::new(None, threads, Box::new(|| ())).unwrap();
+        assert_eq!(
+            cpu.kernels().to_string(),
+            name,
+            "the set that this CPU picks"
+        );
+        return vec![(name, Box::new(cpu))];
+    }
     static NAMED: Once = Once::new();
     let sets = KernelSet::ALL.iter().copied().rev();
     let cpus = sets.map(|set| (set, Cpu::new(Some(set), threads, Box::new(|| ())).unwrap()));

@@ -2,8 +2,12 @@
 
 #![cfg(test)]
 
+#[path = "../../../tests/arm/mod.rs"]
+mod arm;
 mod backends;
 mod bench;
+mod brief;
+mod emulated;
 mod experts;
 mod ggml;
 mod naive;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use pilotlight_kernels::trial::{Batches, Family, Trial};
 use pilotlight_kernels::{Fault, Format, PageId, Run, cuda};
 
-use crate::backends::{backends, cpus, on_cards};
+use crate::backends::{backends, cpus, on_cards, portable};
 use crate::bench::{Bench, FORMATS, Shape};
 use crate::naive;
 use crate::pipeline::{Limits, Pipeline, Pool, Sequence};
@@ -212,7 +212,7 @@ fn a_transformer_of_all_formats_matches_the_reference() {
 /// `--nocapture` shows the figures.
 #[test]
 fn trials_are_small_and_pass_with_a_wide_margin() {
-    let (_, portable) = cpus(1).pop().unwrap();
+    let portable = portable();
     let heads = (1..=8)
         .chain([9, 16])
         .flat_map(|size| [Family::Attention(32 * size), Family::Window(32 * size)]);

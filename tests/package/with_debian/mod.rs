@@ -2,3 +2,4 @@
 
 mod contents;
 mod crates;
+mod with_arm;

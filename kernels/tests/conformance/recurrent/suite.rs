@@ -3,7 +3,7 @@
 use pilotlight_kernels::trial::{Batches, Family, Trial};
 
 use super::*;
-use crate::backends::{backends, on_cards};
+use crate::backends::{backends, on_cards, portable};
 use crate::naive;
 use crate::suite::{assert_close, halves};
 
@@ -156,7 +156,7 @@ fn a_card_refuses_seats_that_cannot_hold_the_state() {
 /// `--nocapture` shows the figures.
 #[test]
 fn trials_of_recurrence_pass_with_a_wide_margin() {
-    let (_, portable) = cpus(1).pop().unwrap();
+    let portable = portable();
     for (name, backend) in backends() {
         for family in [32, 64, 96, 128].map(Family::Recurrence) {
             for batches in [Batches::Small, Batches::Large] {

@@ -4,7 +4,7 @@
 //! in order, so that it reads memory as one stream; one that finishes early takes from the far end
 //! of another's run, since cores differ in speed. A job ends when its items do, not when every
 //! thread has shown up, so a thread that the system has put aside holds nobody up unless
-//! it has an item. Then the others fall asleep, and the system gives it one of their cores.
+//! it has an item.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -18,6 +18,9 @@ use crate::Progress;
 
 /// Long enough to bridge the daemon's turn between two steps.
 const SPIN: Duration = Duration::from_micros(500);
+/// The wait for a thread that still has an item. On a busy host, a virtual CPU that sleeps takes
+/// milliseconds to wake. After a shorter wait the others would be asleep by then, and so on in turn.
+const SPIN_IN_JOB: Duration = Duration::from_millis(20);
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -122,7 +125,9 @@ impl Board {
     fn help(&self, index: usize) {
         let mut seen = 0;
         while !self.closed.load(SeqCst) {
-            if spin_until(|| self.jobs_posted.0.load(Acquire) != seen) {
+            let is_posted = || self.jobs_posted.0.load(Acquire) != seen;
+            spin_until(SPIN_IN_JOB, || self.has_ended() || is_posted());
+            if spin_until(SPIN, is_posted) {
                 seen = self.jobs_posted.0.load(Acquire);
                 self.work(index, &|| ());
             } else {
@@ -135,11 +140,14 @@ impl Board {
         }
     }
 
+    fn has_ended(&self) -> bool {
+        self.unfinished.0.load(Acquire) == 0
+    }
+
     fn wait_for_the_end(&self) {
-        let has_ended = || self.unfinished.0.load(Acquire) == 0;
-        if !spin_until(has_ended) {
+        if !spin_until(SPIN_IN_JOB, || self.has_ended()) {
             *lock(&self.waiter) = Some(thread::current());
-            while !has_ended() {
+            while !self.has_ended() {
                 thread::park();
             }
             *lock(&self.waiter) = None;
@@ -190,9 +198,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Whether `ready` came true within [`SPIN`]. It yields as it goes, since with as many threads as
-/// cores the daemon has no core but one of these.
-fn spin_until(ready: impl Fn() -> bool) -> bool {
+/// Whether `ready` came true in time. It yields as it goes, since with as many threads as cores the
+/// daemon has no core but one of these.
+fn spin_until(most: Duration, ready: impl Fn() -> bool) -> bool {
     let mut began = None;
     loop {
         for _ in 0..256 {
@@ -201,7 +209,7 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
             }
             std::hint::spin_loop();
         }
-        if began.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if began.get_or_insert_with(Instant::now).elapsed() > most {
             return false;
         }
         thread::yield_now();
@@ -232,7 +240,7 @@ mod tests {
             pool.run(2, &|_| {
                 both.wait();
                 if thread::current().id() != caller {
-                    thread::sleep(4 * SPIN);
+                    thread::sleep(2 * SPIN_IN_JOB);
                 }
                 finished.fetch_add(1, Relaxed);
             });

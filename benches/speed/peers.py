@@ -89,7 +89,7 @@ class LlamaCpp:
 
     def save(self) -> "ctypes.Array[ctypes.c_uint8]":
         size = llama_cpp.llama_state_seq_get_size(self.context.handle, 0)
-        state = (ctypes.c_uint8 * size)()
+        state: ctypes.Array[ctypes.c_uint8] = (ctypes.c_uint8 * size)()
         llama_cpp.llama_state_seq_get_data(self.context.handle, state, size, 0)
         return state
 

@@ -24,10 +24,10 @@ class Side:
 
 def run_alone(side: Side, sides: Sequence[Side]) -> float:
     """Measures one side, and proves that no other was spinning meanwhile."""
-    clocks = {other.cpu_seconds for other in sides if other.cpu_seconds} - {side.cpu_seconds}
+    clocks = {other.cpu_seconds for other in sides if other.cpu_seconds is not None}
 
     def others_seconds() -> float:
-        return sum(clock() for clock in clocks if clock)
+        return sum(clock() for clock in clocks if clock != side.cpu_seconds)
 
     deadline = time.monotonic() + SETTLING_SECONDS
     while True:

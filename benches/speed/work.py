@@ -45,7 +45,9 @@ def matrices(model: Header, tokens: int, outputs: int) -> Work:
         used = 1.0
         if "_exps" in name:
             used = model.keys["expert_used_count"] / model.keys["expert_count"]
-        products = tensor.weights * used * (outputs if name == output else tokens)
+        layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
+        few = name == output or only_reads(model, layer)
+        products = tensor.weights * used * (outputs if few else tokens)
         # An expert is read if any token chooses it, and tokens are taken to choose at random.
         read = tensor.bytes * (1 - (1 - used) ** tokens)
         total += Work(products, 0, read) if tensor.quantized else Work(0, products, read)
@@ -61,7 +63,8 @@ def state(model: Header, tokens: int, depth: int) -> Work:
             heads = of_layer(model, "attention.head_count", layer)
             keys = queries // heads * (of_layer(model, "attention.head_count_kv", layer) or heads)
             reach = window(model, layer) or depth + tokens
-            seen = sum(min(depth + token + 1, reach) for token in range(tokens))
+            first = tokens - 1 if only_reads(model, layer) else 0
+            seen = sum(min(depth + token + 1, reach) for token in range(first, tokens))
             held = min(depth, reach) + tokens
             # Both are doubled: once for the keys, and once for the values.
             total += Work(floats=2 * queries * seen, bytes=2 * keys * held * STATE_BYTES)
@@ -70,6 +73,13 @@ def state(model: Header, tokens: int, depth: int) -> Work:
             cells = model.keys["ssm.inner_size"] * model.keys["ssm.state_size"]
             total += Work(floats=3 * cells * tokens, bytes=4 * cells)
     return total
+
+
+def only_reads(model: Header, layer: int) -> bool:
+    """Whether a layer stores no state, so that only the tokens with logits need it."""
+    return bool(
+        layer >= model.keys["block_count"] - model.keys.get("attention.shared_kv_layers", 0)
+    )
 
 
 def of_layer(model: Header, key: str, layer: int) -> int:

@@ -14,6 +14,7 @@ mod experts;
 mod halves;
 mod input;
 mod kernel_set;
+mod narrowing;
 mod pool;
 mod product;
 mod recur;

@@ -10,6 +10,7 @@ use super::disjoint::Disjoint;
 use super::elementwise::all_finite;
 use super::experts::{Mixer, Mixture};
 use super::input::{Input, Source};
+use super::narrowing::{Narrowing, keep_output_rows, outputs_of};
 use super::pool::Pool;
 use super::product::{Matrix, Product, multiply};
 use super::recur::{Layer, recur};
@@ -30,6 +31,7 @@ pub struct CpuStage<S> {
     spec: StageSpec,
     memory: Memory,
     vectors: Vectors,
+    narrowing: Option<Narrowing>,
     scratch: Scratch,
 }
 
@@ -70,6 +72,7 @@ impl<S: Simd> CpuStage<S> {
         Ok(Self {
             simd,
             pool,
+            narrowing: Narrowing::find(ops),
             spec,
             memory,
             vectors,
@@ -122,8 +125,10 @@ impl<S: Simd> Stage for CpuStage<S> {
             vectors: &self.vectors,
             batch,
         };
-        for op in program.ops_between(&spec.cuts) {
-            step.apply(op, scratch, output)?;
+        let ops = program.ops_between(&spec.cuts);
+        match self.narrowing.filter(|_| batch.outputs() < tokens) {
+            Some(narrowing) => step.apply_narrowing(ops, narrowing, scratch, output)?,
+            None => step.apply_all(ops, scratch, output)?,
         }
 
         let mut filled = 0;
@@ -151,6 +156,42 @@ struct Step<'a, S> {
 }
 
 impl<S: Simd> Step<'_, S> {
+    fn apply_all(
+        &self,
+        ops: &[Op],
+        scratch: &mut Scratch,
+        output: &mut [f32],
+    ) -> Result<(), Fault> {
+        ops.iter()
+            .try_for_each(|op| self.apply(op, scratch, output))
+    }
+
+    fn apply_narrowing(
+        &self,
+        ops: &[Op],
+        narrowing: Narrowing,
+        scratch: &mut Scratch,
+        output: &mut [f32],
+    ) -> Result<(), Fault> {
+        let (program, (for_all, for_outputs)) = (&self.spec.program, ops.split_at(narrowing.ops));
+        self.apply_all(for_all, scratch, output)?;
+        if !all_finite(&scratch.buffers[narrowing.witness.0]) {
+            return Err(Fault::NotFinite);
+        }
+        let batch = &outputs_of(self.batch);
+        if batch.runs.is_empty() {
+            return Ok(());
+        }
+        for (values, width) in scratch.buffers.iter_mut().zip(&program.buffers) {
+            keep_output_rows(self.batch, values, *width);
+            values.truncate(batch.tokens() * width);
+        }
+        for (turns, rope) in scratch.turns.iter_mut().zip(&program.ropes) {
+            turns.fill(rope, batch);
+        }
+        Step { batch, ..*self }.apply_all(for_outputs, scratch, output)
+    }
+
     fn apply(&self, op: &Op, scratch: &mut Scratch, output: &mut [f32]) -> Result<(), Fault> {
         let Self { simd, pool, .. } = *self;
         match op {
@@ -304,12 +345,7 @@ impl<S: Simd> Step<'_, S> {
             if !all_finite(values) {
                 return Err(Fault::NotFinite);
             }
-            let (mut end, mut filled) = (0, 0);
-            for run in &self.batch.runs {
-                end += run.tokens.len();
-                values.copy_within((end - run.outputs) * width..end * width, filled * width);
-                filled += run.outputs;
-            }
+            keep_output_rows(self.batch, values, width);
         }
         for (values, width) in scratch.buffers.iter_mut().zip(widths) {
             values.truncate(self.batch.outputs() * width);

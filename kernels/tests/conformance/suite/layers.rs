@@ -66,6 +66,29 @@ fn lasting_sliding_and_borrowing_layers_of_different_shapes_share_a_stage() {
 }
 
 #[test]
+fn last_layers_that_only_borrow_give_the_few_outputs_that_are_wanted() {
+    let layers = [
+        Layer::new(Normed, [1, 2, 64], None),
+        Layer::new(Normed, [2, 2, 32], Some(7)),
+        Layer::new(Borrowing, [2, 2, 32], Some(7)),
+        Layer::new(Borrowing, [2, 1, 32], Some(7)),
+    ];
+    let bench = Bench::layered(&layers, Format::F32);
+    let (one, other) = (Known::new(&bench, 0, 64), Known::new(&bench, 1, 64));
+    for (name, backend) in backends() {
+        let limits = Limits {
+            cuts: &[],
+            tokens: 51,
+            pages: 4,
+        };
+        let pipeline = &mut Pipeline::new(&bench, &*backend, &Pool::new(&bench), limits);
+        step(pipeline, [other.run(0..11, 0), one.run(0..30, 0)], &name);
+        step(pipeline, [other.run(11..20, 0), one.run(30..41, 1)], &name);
+        step(pipeline, [other.run(20..45, 9), one.run(41..42, 1)], &name);
+    }
+}
+
+#[test]
 fn large_heads_and_groups_match_the_reference() {
     for (shape, window, tokens) in [
         ([1, 16, 512], None, 35),

@@ -90,10 +90,14 @@ pub(super) async fn serve(port: Arc<Port>, service: Service) {
 
 /// Asks the kernel, which may have a connection that tokio has not heard of yet.
 fn accept_waiting(listener: &TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
-    let socket = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
-    let stream = TcpStream::from_std(socket.into())?;
-    let peer = stream.peer_addr()?;
-    Ok((stream, peer))
+    loop {
+        let socket = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+        let stream = TcpStream::from_std(socket.into())?;
+        // A client that has left meanwhile has no address.
+        if let Ok(peer) = stream.peer_addr() {
+            return Ok((stream, peer));
+        }
+    }
 }
 
 async fn listen(port: &Port, engine: &Engine) -> Arc<TcpListener> {

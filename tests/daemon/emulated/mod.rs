@@ -7,10 +7,18 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{Daemon, Home};
+use crate::quantize::Q8_0;
 use crate::tiny::{Tiny, words};
 
 /// An emulator is slow, and the more so beside other tests.
 const PATIENT: [&str; 2] = ["--set", "worker.patience=170"];
+
+/// One quantized matrix brings in the integer kernels. More would let rounding add up.
+fn model() -> Vec<u8> {
+    let mut model = Tiny::babbling();
+    model.tensor("output").kind = Q8_0;
+    model.bytes()
+}
 
 /// Builds a C file of this folder, and gives the setting that preloads it.
 fn preload(home: &Home, architecture: &str, name: &str) -> String {
@@ -37,7 +45,7 @@ fn serve(architecture: &str, binary: &Path, cpu: &str, arguments: &[&str]) -> Da
     qemu.args(["-E", &preload(&home, architecture, "follow_exec")]);
     qemu.arg(binary)
         .args(["serve", "--threads", "2", "--model"]);
-    qemu.arg(home.write("tiny.gguf", Tiny::babbling().bytes()));
+    qemu.arg(home.write("tiny.gguf", model()));
     qemu.args(PATIENT).args(arguments);
     Daemon::spawn(home, qemu)
 }
@@ -45,7 +53,7 @@ fn serve(architecture: &str, binary: &Path, cpu: &str, arguments: &[&str]) -> Da
 /// The model must answer and score as it does on this machine. Gives the CPU's status after that.
 #[track_caller]
 fn answers(daemon: &Daemon) -> Value {
-    let native = Daemon::babbling(&[]);
+    let native = Daemon::serving(model(), &[]);
     let chat = json!({"prompt": "Hello", "temperature": 0, "max_tokens": 8});
     let [ours, theirs] = [daemon, &native].map(|daemon| daemon.ask(chat.clone()));
     assert!(
@@ -118,7 +126,7 @@ mod with_qemu {
     fn a_worker_whose_cpu_claims_avx_and_has_only_part_of_it_recovers_one_set_lower() {
         let wrapper = json!(["qemu-x86_64", "-cpu", "IvyBridge,-sse4.1"]);
         let wrapper = format!("worker.wrapper={wrapper}");
-        let daemon = Daemon::babbling(&[PATIENT, ["--set", &wrapper]].concat());
+        let daemon = Daemon::serving(model(), &[PATIENT, ["--set", &wrapper]].concat());
         assert_recovers(&daemon, "avx", "sse");
     }
 }

@@ -11,8 +11,8 @@ use crate::naive;
 use crate::pipeline::Sequence;
 use crate::suite::{EXACT, assert_close, halves};
 
-/// The kernel for one token, and tiles of 1, 2, 4 and 6 on every set that has them.
-const EVERY_TILE: &[usize] = &[1, 3, 11];
+/// The kernels for one token and for a few, and tiles of 1, 2, 4 and 6 on every set that has them.
+const EVERY_TILE: &[usize] = &[1, 3, 8, 11];
 
 /// Steps of these sizes must match the reference, and have the bytes of steps of one token.
 #[track_caller]
@@ -44,10 +44,10 @@ fn attention_passes_every_tile_and_size_of_head() {
     for (group, size) in [
         (1, 512),
         (2, 256),
-        (3, 100),
+        (3, 64),
         (4, 128),
         (6, 48),
-        (8, 64),
+        (8, 100),
         (12, 16),
     ] {
         let bench = Bench::layered(&[Layer::new(Normed, [1, group, size], None)], Format::F32);

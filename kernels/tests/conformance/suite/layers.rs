@@ -81,7 +81,9 @@ fn last_layers_that_only_borrow_give_the_few_outputs_that_are_wanted() {
             tokens: 51,
             pages: 4,
         };
-        let pipeline = &mut Pipeline::new(&bench, &*backend, &Pool::new(&bench), limits);
+        let pool = Pool::new(&bench);
+        let pipeline =
+            &mut Pipeline::adjusted(&bench, &*backend, &pool, limits, |spec| spec.seats = 2);
         step(pipeline, [other.run(0..11, 0), one.run(0..30, 0)], &name);
         step(pipeline, [other.run(11..20, 0), one.run(30..41, 1)], &name);
         step(pipeline, [other.run(20..45, 9), one.run(41..42, 1)], &name);

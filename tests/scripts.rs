@@ -12,7 +12,7 @@ use tempfile::TempDir;
 const TESTS: &str = "shared_data::a shared_data::with_python::b with_python::c with_hub::d \
                      with_hub::with_models::e with_qemu::f with_mosquitto::g as_root::h other::i \
                      with_home_assistant::j with_debian::k with_systemd::l \
-                     with_arm::m with_debian::with_arm::n";
+                     with_arm::m with_debian::with_arm::n with_vulkan::o with_radv::p";
 
 const HARMLESS: &str = "bash dirname env flock grep mkdir rm sed sha256sum sort tr";
 
@@ -96,10 +96,12 @@ fn a_test_is_left_out_if_any_of_its_needs_is_unmet() {
         ("home-assistant", "hjl"),
         ("debian", "hkln"),
         ("arm", "hlmn"),
+        ("vulkan", "hlo"),
+        ("radv", "hlp"),
     ] {
         let (succeeded, said) = lacking(thing).run("tests/run");
         let is_left_out = |test: &char| said.contains(&format!("::{test}: "));
-        let left_out: String = ('a'..='n').filter(is_left_out).collect();
+        let left_out: String = ('a'..='p').filter(is_left_out).collect();
         assert_eq!((succeeded, left_out.as_str()), (true, expected), "{said}");
     }
 }

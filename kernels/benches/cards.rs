@@ -1,4 +1,5 @@
-//! Times the kernels on every CUDA card, at the shapes of Llama 3.1 8B. `benches/card.py` runs it.
+//! Times the kernels on every card, or on those that are named, such as `vulkan:1`, at the shapes of
+//! Llama 3.1 8B. `benches/card.py` runs it.
 //!
 //! Each kernel runs in a stage that repeats it over more memory than any cache holds. The time of a
 //! stage with one repeat is taken off, which leaves out the launch and the copies.
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memmap2::{MmapMut, MmapRaw};
-use pilotlight_kernels::cuda::{self, Cuda};
+use pilotlight_kernels::gpu::{self, Api, Card, Gpu, Kind};
 use pilotlight_kernels::*;
 
 const HEAD: usize = 128;
@@ -56,19 +57,18 @@ fn main() -> Outcome<()> {
     } else {
         FULL
     };
-    for card in cuda::discover().map_err(|error| error.to_string())? {
-        if let Err(why) = card.supported() {
-            println!("\nLeft out: the {}, since {why}.", card.name);
-            continue;
-        }
-        let cuda = Cuda::open(&card.uuid, Box::new(|_| ())).map_err(|error| error.to_string())?;
+    for card in chosen()? {
+        let gpu = Gpu::open(card.api(), &card.uuid, Box::new(|_| ()))?;
         let peak = card.bandwidth as f64;
+        let of_peak = match card.bandwidth {
+            0 => String::new(),
+            _ => format!(", {:.0} GB/s at the peak", peak / 1e9),
+        };
         println!(
-            "\ncuda:{}: {}, {}, {:.0} GB/s at the peak",
-            card.ordinal,
+            "\n{}: {}, {}{of_peak}",
+            id_of(&card),
             card.name,
-            cuda.kernels(),
-            peak / 1e9
+            gpu.kernels()
         );
         println!(
             "{:10}  {:>14}  {:>14}  {:>22}",
@@ -76,7 +76,10 @@ fn main() -> Outcome<()> {
         );
         let share = |bytes: usize, seconds: f64| {
             let rate = bytes as f64 / seconds;
-            format!("{:4.0} GB/s {:3.0}%", rate / 1e9, 100.0 * rate / peak)
+            match card.bandwidth {
+                0 => format!("{:9.1} GB/s", rate / 1e9),
+                _ => format!("{:4.0} GB/s {:3.0}%", rate / 1e9, 100.0 * rate / peak),
+            }
         };
         let rate = |multiply_adds: usize, seconds: f64| {
             format!(
@@ -89,7 +92,7 @@ fn main() -> Outcome<()> {
             let values = 3 * sizes.width * sizes.neurons;
             let bytes = format.row_bytes(values);
             let time = |tokens| {
-                time_each(&cuda, &sizes, bytes, 0..tokens, |repeats| {
+                time_each(&gpu, &sizes, bytes, 0..tokens, |repeats| {
                     feed_forward(&sizes, format, repeats)
                 })
             };
@@ -101,7 +104,7 @@ fn main() -> Outcome<()> {
         let bytes = attention(&sizes, 1).page_layout().page_bytes() * sizes.context / PAGE_TOKENS;
         let time = |tokens| {
             let positions = sizes.context - tokens..sizes.context;
-            time_each(&cuda, &sizes, bytes, positions, |repeats| {
+            time_each(&gpu, &sizes, bytes, positions, |repeats| {
                 attention(&sizes, repeats)
             })
         };
@@ -116,9 +119,37 @@ fn main() -> Outcome<()> {
     Ok(())
 }
 
+fn id_of(card: &Card) -> String {
+    format!("{}:{}", card.api(), card.ordinal).to_lowercase()
+}
+
+fn chosen() -> Outcome<Vec<Card>> {
+    let named = Vec::from_iter(std::env::args().filter(|word| word.contains(':')));
+    let mut cards = Vec::new();
+    for api in Api::ALL {
+        match gpu::discover(api) {
+            Ok(found) => cards.extend(found),
+            Err(why) if named.is_empty() => println!("Left out: {api}, since {why}."),
+            Err(_) => {}
+        }
+    }
+    cards.retain(|card| match card.supported() {
+        _ if !named.is_empty() => named.contains(&id_of(card)),
+        Ok(()) => card.kind() != Kind::Software,
+        Err(why) => {
+            println!("Left out: the {}, since {why}.", card.name);
+            false
+        }
+    });
+    match cards.len() < named.len().max(1) {
+        true => Err("there is no such card".into()),
+        false => Ok(cards),
+    }
+}
+
 /// The seconds of one repeat that reads `bytes`.
 fn time_each(
-    cuda: &Cuda,
+    gpu: &Gpu,
     sizes: &Sizes,
     bytes: usize,
     positions: std::ops::Range<usize>,
@@ -137,12 +168,12 @@ fn time_each(
     let repeats = sizes.bytes.div_ceil(bytes);
     let batch = Batch { runs: vec![run] };
     let [many, one] =
-        [repeats + 1, 1].map(|repeats| time(cuda, program(repeats), &batch, sizes.rounds));
+        [repeats + 1, 1].map(|repeats| time(gpu, program(repeats), &batch, sizes.rounds));
     Ok((many? - one?) / repeats as f64)
 }
 
 /// The median seconds of a step.
-fn time(cuda: &Cuda, program: Program, batch: &Batch, rounds: usize) -> Outcome<f64> {
+fn time(gpu: &Gpu, program: Program, batch: &Batch, rounds: usize) -> Outcome<f64> {
     // With every byte below 16, any format's scales are small and finite.
     let ends = program
         .ops
@@ -169,7 +200,7 @@ fn time(cuda: &Cuda, program: Program, batch: &Batch, rounds: usize) -> Outcome<
         seats: 1,
         host_experts: 0,
     };
-    let mut stage = cuda.compile(spec, memory)?;
+    let mut stage = gpu.compile(spec, memory)?;
     // The first step uploads pages and records a graph.
     stage.run(batch, &[], &mut output)?;
     let mut times = Vec::new();

@@ -1,6 +1,6 @@
 // Each tensor format, described once: how a row's share of a unit unpacks into groups.
 //
-// Weights are rearranged as they are uploaded (src/cuda/weights.rs), and keep their size:
+// Weights are rearranged as they are uploaded (src/gpu/weights.rs), and keep their size:
 //
 //   matrix = band 0, band 1, ...       32 rows each, one for each lane of a warp
 //   band   = unit 0, unit 1, ...       a block of 256 columns, four blocks of 32, or 32 floats

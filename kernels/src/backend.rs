@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Experts, Op, PAGE_TOKENS, PageId, Pages, Program, SnapshotId, Tensor, cuda};
+use crate::{Experts, Op, PAGE_TOKENS, PageId, Pages, Program, SnapshotId, Tensor, gpu};
 
 /// The most snapshots that a batch may ask to have saved.
 pub const MAX_SAVES: usize = 4;
@@ -126,7 +126,7 @@ pub enum Fault {
     OutOfMemory,
     /// Only a new process can use the device again.
     #[error("{0}")]
-    Device(cuda::Error),
+    Device(gpu::Error),
 }
 
 impl StageSpec {

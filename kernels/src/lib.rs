@@ -8,11 +8,13 @@ mod backend;
 pub mod cpu;
 pub mod cuda;
 mod format;
+pub mod gpu;
 mod op;
 mod pages;
 mod program;
 pub mod trial;
 mod turns;
+pub mod vulkan;
 
 pub use backend::{
     Backend, Batch, Fault, MAX_SAVES, Memory, Progress, Recurrence, Run, Save, Stage, StageSpec,

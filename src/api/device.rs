@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use pilotlight_kernels::gpu::{Api, Card};
 use serde::{Deserialize, Serialize};
 
 use super::excerpt;
@@ -13,10 +14,31 @@ use super::excerpt;
 pub enum DeviceId {
     /// By the number that the driver gives it.
     Cuda(u32),
+    /// Cards of their own first, then integrated ones, then software; each kind by PCI address.
+    Vulkan(u32),
     Cpu,
 }
 
 impl DeviceId {
+    pub fn new(api: Api, ordinal: u32) -> Self {
+        match api {
+            Api::Cuda => Self::Cuda(ordinal),
+            Api::Vulkan => Self::Vulkan(ordinal),
+        }
+    }
+
+    pub fn of(card: &Card) -> Self {
+        Self::new(card.api(), card.ordinal)
+    }
+
+    pub fn api(self) -> Option<Api> {
+        match self {
+            Self::Cuda(_) => Some(Api::Cuda),
+            Self::Vulkan(_) => Some(Api::Vulkan),
+            Self::Cpu => None,
+        }
+    }
+
     pub fn is_gpu(self) -> bool {
         self != Self::Cpu
     }
@@ -26,6 +48,7 @@ impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+            Self::Vulkan(ordinal) => f.pad(&format!("vulkan:{ordinal}")),
             Self::Cpu => f.pad("cpu"),
         }
     }
@@ -34,20 +57,27 @@ impl fmt::Display for DeviceId {
 impl FromStr for DeviceId {
     type Err = String;
 
-    /// Also takes the spellings of other programs: `CUDA0`, `gpu:0` and `0`.
+    /// Also takes the spellings of other programs: `Vulkan0` and `CUDA0`, and for CUDA `gpu:0` and `0`.
     fn from_str(name: &str) -> Result<Self, String> {
         let lower = name.trim().to_lowercase();
         if lower == "cpu" {
             return Ok(Self::Cpu);
         }
-        let number = ["cuda", "gpu"]
+        let prefixes = [
+            ("cuda", Api::Cuda),
+            ("gpu", Api::Cuda),
+            ("vulkan", Api::Vulkan),
+        ];
+        let (api, number) = prefixes
             .iter()
-            .find_map(|kind| lower.strip_prefix(kind))
-            .map_or(&*lower, |rest| rest.trim_start_matches([':', ' ']));
+            .find_map(|(prefix, api)| Some((*api, lower.strip_prefix(prefix)?)))
+            .map_or((Api::Cuda, &*lower), |(api, rest)| {
+                (api, rest.trim_start_matches([':', ' ']))
+            });
         let ordinal: u16 = number
             .parse()
             .map_err(|_| format!("there is no device \"{}\"", excerpt(name.trim())))?;
-        Ok(Self::Cuda(ordinal.into()))
+        Ok(Self::new(api, ordinal.into()))
     }
 }
 

@@ -20,6 +20,9 @@ pub struct Status {
     /// What is worth knowing, and leaves the service whole.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// A sentence for each GPU that is not among `devices`, with the reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     /// The latest faults and recoveries, the oldest first.
     #[serde(default)]
     pub history: Vec<Incident>,
@@ -65,10 +68,12 @@ impl Status {
 }
 
 /// The number of the driver's error that a device's reason cites.
-pub fn driver_code(reason: &str) -> Option<u32> {
-    let (_, rest) = reason.split_once("CUDA error ")?;
-    let digits = rest.split(|c: char| !c.is_ascii_digit()).next()?;
-    digits.parse().ok()
+pub fn driver_code(reason: &str) -> Option<i32> {
+    let (_, rest) = ["CUDA error ", "Vulkan error "]
+        .iter()
+        .find_map(|words| reason.split_once(words))?;
+    let mut numbers = rest.split(|c: char| !c.is_ascii_digit() && c != '-');
+    numbers.next()?.parse().ok()
 }
 
 /// Something that happened to a device, once or many times over.
@@ -135,6 +140,9 @@ pub struct DeviceStatus {
 pub struct CardMemory {
     pub free: u64,
     pub total: u64,
+    /// It is the host's memory too, as an integrated GPU's is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared: bool,
 }
 
 /// Weights on their way to a card, in bytes.

@@ -29,7 +29,7 @@ pub struct Target {
 /// The flags of a command that starts a daemon of its own if it has to.
 #[derive(clap::Args)]
 pub struct AnyDaemon {
-    /// Compute on these, in a daemon of this command's own: auto, cpu, or a list such as cuda:0,cuda:1
+    /// Compute on these, in a daemon of this command's own: auto, cpu, or a list such as cuda:0,vulkan:1
     #[arg(long, value_name = "LIST")]
     devices: Option<String>,
     #[command(flatten)]

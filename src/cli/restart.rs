@@ -10,7 +10,7 @@ use crate::api::Event;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// As `status` shows it, such as cuda:0 or cpu; or a card's UUID or PCI address
+    /// As `status` shows it, such as cuda:0, vulkan:0 or cpu; or a card's UUID or PCI address
     device: String,
     #[command(flatten)]
     target: Target,

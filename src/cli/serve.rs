@@ -28,7 +28,7 @@ pub struct Args {
     /// The MQTT broker, as mqtt://HOST:PORT or mqtts://HOST:PORT
     #[arg(long, value_name = "URL")]
     mqtt: Option<String>,
-    /// The devices to compute on: auto, cpu, or a list such as cuda:0,cuda:1 or cuda:0=20,cpu
+    /// The devices to compute on: auto, cpu, or a list such as cuda:0,vulkan:1 or cuda:0=20,cpu
     #[arg(long, value_name = "LIST")]
     devices: Option<String>,
     /// CPU threads [default: one for each physical core]

@@ -4,13 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use pilotlight_kernels::gpu::Api;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Size, values};
 use crate::api::{DeviceId, excerpt};
 
-const CARD_NAMES: &str = "name an NVIDIA card as cuda:0, by its UUID (GPU-…) or by its PCI address (0000:01:00.0); `nvidia-smi -L` lists the cards";
+const CARD_NAMES: &str = "name an NVIDIA card as cuda:0 and any other as vulkan:0, or either by its UUID or its PCI address (0000:01:00.0); `pilotlight doctor` lists the cards";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -51,13 +52,13 @@ impl Default for Devices {
 pub enum Choice {
     Cpu(Option<usize>),
     Card(CardName, Option<usize>),
-    /// `cuda`: whichever cards suit, and there should be one.
-    AnyCard,
+    /// `gpu`, `cuda` or `vulkan`: whichever cards suit, and there should be one.
+    AnyCard(Option<Api>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum CardName {
-    Ordinal(u32),
+    Id(DeviceId),
     /// Its hex digits in lower case, or only the first of them.
     Uuid(String),
     Pci(PciAddress),
@@ -85,7 +86,7 @@ impl CardName {
     /// `uuid` and `pci` are as the driver or the kernel writes them, where they are known.
     pub fn names(&self, id: DeviceId, uuid: Option<&str>, pci: Option<&str>) -> bool {
         match self {
-            Self::Ordinal(ordinal) => id == DeviceId::Cuda(*ordinal),
+            Self::Id(own) => id == *own,
             Self::Uuid(digits) => uuid
                 .and_then(uuid_digits)
                 .is_some_and(|whole| whole.starts_with(digits)),
@@ -112,15 +113,18 @@ impl PciAddress {
 
 fn uuid_digits(text: &str) -> Option<String> {
     let text = text.to_lowercase();
-    let digits = text.strip_prefix("gpu-").unwrap_or(&text).replace('-', "");
+    let digits = text
+        .trim_start_matches("gpu-")
+        .trim_start_matches("vk-")
+        .replace('-', "");
     (digits.len() >= 8 && digits.chars().all(|c| c.is_ascii_hexdigit())).then_some(digits)
 }
 
 impl fmt::Display for CardName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Ordinal(ordinal) => DeviceId::Cuda(*ordinal).fmt(f),
-            Self::Uuid(digits) => write!(f, "GPU-{}…", &digits[..8]),
+            Self::Id(id) => id.fmt(f),
+            Self::Uuid(digits) => write!(f, "the UUID {}…", &digits[..8]),
             Self::Pci(PciAddress([domain, bus, slot, function])) => {
                 write!(f, "{domain:04x}:{bus:02x}:{slot:02x}.{function:x}")
             }
@@ -138,8 +142,8 @@ impl FromStr for CardName {
             return Ok(name);
         }
         match text.parse() {
-            Ok(DeviceId::Cuda(ordinal)) => Ok(Self::Ordinal(ordinal)),
             Ok(DeviceId::Cpu) => Err(format!("this is for cards, not for the CPU; {CARD_NAMES}")),
+            Ok(id) => Ok(Self::Id(id)),
             Err(cause) => Err(format!("{cause}; {CARD_NAMES}")),
         }
     }
@@ -158,7 +162,12 @@ impl FromStr for Choice {
         })?;
         match (&*name.to_lowercase(), layers) {
             ("cpu", _) => Ok(Self::Cpu(layers)),
-            ("cuda" | "gpu", None) => Ok(Self::AnyCard),
+            ("gpu", None) => Ok(Self::AnyCard(None)),
+            ("cuda", None) => Ok(Self::AnyCard(Some(Api::Cuda))),
+            ("vulkan", None) => Ok(Self::AnyCard(Some(Api::Vulkan))),
+            ("vulkan", Some(count)) => Err(format!(
+                "a number of layers is for one device; write vulkan:0={count}"
+            )),
             ("cuda" | "gpu", Some(count)) => Err(format!(
                 "a number of layers is for one device; write cuda:0={count}"
             )),
@@ -258,7 +267,11 @@ mod tests {
             assert_eq!(read(&format!("use = {list}")).unwrap(), plain, "{list}");
         }
         assert_eq!(read("use = ' Auto'").unwrap(), Devices::default());
-        assert_eq!(read("use = 'GPU'").unwrap().r#use, [Choice::AnyCard]);
+        assert_eq!(read("use = 'GPU'").unwrap().r#use, [Choice::AnyCard(None)]);
+        assert_eq!(
+            read("use = 'Vulkan0, vulkan 1=4'"),
+            read("use = 'vulkan:0,vulkan:1=4'")
+        );
     }
 
     #[test]
@@ -323,7 +336,8 @@ mod tests {
     #[test]
     fn mistakes_get_a_remedy() {
         for (text, remedy) in [
-            ("use = 'vulkan:0'", "name an NVIDIA card as cuda:0"),
+            ("use = 'rocm:0'", "any other as vulkan:0"),
+            ("use = 'vulkan=12'", "vulkan:0=12"),
             ("use = 'cuda:-1'", "no device \"cuda:-1\""),
             ("use = 'cuda:0=half'", "cuda:0=20"),
             ("use = 'cuda=12'", "cuda:0=12"),

@@ -24,7 +24,7 @@ pub use discovery::DiscoveryPrefix;
 pub use http::{HostName, Http, Network, WebOrigin};
 pub use load::{ConfigError, Override, decode_text, read_text};
 pub use mqtt::{Broker, Mqtt};
-pub use paths::chat_history;
+pub use paths::{cache_folder, chat_history};
 pub use values::{Node, ReplyFilter, Size, Words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -64,6 +64,11 @@ impl Config {
     }
 }
 
+/// For what may be deleted at any time.
+pub fn cache_folder() -> Option<PathBuf> {
+    Some(user_folder("XDG_CACHE_HOME", ".cache")?.join("pilotlight"))
+}
+
 /// Where `chat` keeps what was typed.
 pub fn chat_history() -> Option<PathBuf> {
     Some(user_folder("XDG_STATE_HOME", ".local/state")?.join("pilotlight/chat-history"))

@@ -9,7 +9,9 @@ use crate::policy::{barred, mismatch};
 pub fn examine(patient: &Patient) -> Vec<Finding> {
     let all_hidden = matches!(discovery::mask().as_deref(), Some("" | "-1"));
     if all_hidden || patient.config.devices.cpu_only() {
-        return vec![Subject::Driver.ok("None is needed, since no GPU may be used.")];
+        return vec![
+            Subject::Driver.ok("NVIDIA's is not needed, since no card may be used through CUDA."),
+        ];
     }
     judge(NvidiaDriver::read())
 }

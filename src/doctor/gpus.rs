@@ -1,39 +1,50 @@
 //! Each GPU, and why it is or is not used.
 
 use super::Patient;
-use crate::actors::discovery;
+use crate::actors::discovery::{self, Known};
 use crate::api::{Bytes, DeviceState, Finding, Level, Status, Subject::Gpu as GPU};
-use crate::config::PciAddress;
-use crate::host::{self, PciCard};
+use crate::host::{self, PciCard, Vendor};
 use crate::policy::{Member, Roster, Standing};
 
-/// Also gives the memory of the cards that can be used.
+/// Also gives the memory of the cards that can be used, as far as it is not the host's.
 pub async fn examine(patient: &Patient) -> (Vec<Finding>, u64) {
     let devices = &patient.config.devices;
-    let reading = tokio::task::spawn_blocking(|| (host::nvidia_cards(), host::other_displays()));
-    let (bus, others) = reading.await.unwrap_or_default();
+    let bus = tokio::task::spawn_blocking(host::displays).await;
+    let has_driver =
+        |card: &PciCard| [Vendor::NVIDIA, Vendor::AMD, Vendor::INTEL].contains(&card.vendor);
+    let (bus, others): (Vec<_>, Vec<_>) = bus.unwrap_or_default().into_iter().partition(has_driver);
     let (mut findings, bytes) = match patient.status() {
         _ if devices.cpu_only() => {
             let mut findings =
                 vec![GPU.ok("None is looked for, since devices.use names only the CPU.")];
-            findings.extend(bus.iter().map(|card| left_out(card, "devices.use")));
+            findings.extend(bus.iter().map(|card| {
+                let (maker, address) = (card.vendor.name(), &card.address);
+                GPU.note(format!(
+                    "The {maker} card at {address} is left out by devices.use."
+                ))
+            }));
             (findings, 0)
         }
-        Some(status) => judge_running(status, &bus),
+        Some(status) => judge_running(status),
         None => {
             let (alive, _) = tokio::sync::oneshot::channel();
-            let (found, file_trouble) = discovery::find(&patient.config, alive).await;
-            let (mut findings, bytes) = judge(&Roster::new(devices, &found, &[]));
-            findings.extend(file_trouble.map(|trouble| GPU.note(trouble)));
+            let known = Known {
+                read_only: true,
+                ..Known::default()
+            };
+            let found = discovery::find(&patient.config, known, alive).await;
+            let (mut findings, bytes) = judge(&found.roster);
+            findings.extend(found.file_trouble.map(|trouble| GPU.note(trouble)));
             (findings, bytes)
         }
     };
     if findings.is_empty() {
-        findings.push(GPU.ok("No NVIDIA card is in sight, so the CPU computes."));
+        findings.push(GPU.ok("No GPU is in sight, so the CPU computes."));
     }
-    findings.extend(others.iter().map(|(address, maker)| {
+    findings.extend(others.iter().map(|card| {
+        let (maker, address) = (card.vendor.name(), &card.address);
         GPU.note(format!(
-            "The display device at {address} ({maker}) is not used: Pilotlight computes only on NVIDIA's."
+            "The display device at {address} ({maker}) is not used: it is no GPU of NVIDIA's, AMD's or Intel's."
         ))
     }));
     (findings, bytes)
@@ -47,19 +58,21 @@ fn judge(roster: &Roster) -> (Vec<Finding>, u64) {
         pci,
         standing,
         reserve,
+        own_memory,
         ..
     } in &roster.gpus
     {
         let card = format!("{id} ({})", label(name, pci));
         findings.push(match standing {
             Standing::Usable(found) => {
-                bytes += found.memory.saturating_sub(*reserve);
+                bytes += own_memory.unwrap_or(found.memory).saturating_sub(*reserve);
                 GPU.ok(format!("{card} can be used, with {}.", Bytes(found.memory)))
             }
             Standing::Unusable { reason, missed } => {
                 GPU.finding(level(*missed), format!("{card} is unavailable: {reason}."))
             }
             Standing::Unwanted(reason) => GPU.note(format!("{card} is left out: {reason}.")),
+            Standing::Spare(reason) => GPU.note(format!("{card} is left out: {reason}.")),
         });
     }
     let notes = roster.notes.iter().chain(&roster.hidden);
@@ -68,7 +81,7 @@ fn judge(roster: &Roster) -> (Vec<Finding>, u64) {
 }
 
 /// A daemon has searched already, and another search would wake a sleeping card.
-fn judge_running(status: &Status, bus: &[PciCard]) -> (Vec<Finding>, u64) {
+fn judge_running(status: &Status) -> (Vec<Finding>, u64) {
     if status.notes.iter().any(|note| note == Status::SEARCHING) {
         return (vec![GPU.note(Status::SEARCHING)], 0);
     }
@@ -82,7 +95,10 @@ fn judge_running(status: &Status, bus: &[PciCard]) -> (Vec<Finding>, u64) {
             DeviceState::Restarting => ("was lost", false),
             DeviceState::Unavailable => ("is unavailable", false),
         };
-        bytes += device.memory.filter(|_| works).map_or(0, |it| it.total);
+        bytes += device
+            .memory
+            .filter(|it| works && !it.shared)
+            .map_or(0, |it| it.total);
         let own = format!("{} ", device.id);
         let missed = !works && status.reasons.iter().any(|it| it.starts_with(&own));
         findings.push(match &device.reason {
@@ -90,20 +106,8 @@ fn judge_running(status: &Status, bus: &[PciCard]) -> (Vec<Finding>, u64) {
             None => GPU.ok(format!("{card} {what}.")),
         });
     }
-    let is_absent = |card: &&PciCard| {
-        let mut slots = status.devices.iter().filter_map(|it| it.pci.as_deref());
-        !slots.any(|slot| PciAddress::parse(slot) == PciAddress::parse(&card.address))
-    };
-    let causes = "devices.use, devices.exclude or CUDA_VISIBLE_DEVICES";
-    findings.extend(bus.iter().filter(is_absent).map(|it| left_out(it, causes)));
+    findings.extend(status.left_out.iter().map(|sentence| GPU.note(sentence)));
     (findings, bytes)
-}
-
-fn left_out(card: &PciCard, cause: &str) -> Finding {
-    let address = &card.address;
-    GPU.note(format!(
-        "The NVIDIA card at {address} is left out by {cause}."
-    ))
 }
 
 fn label(name: &str, pci: &Option<String>) -> String {
@@ -117,31 +121,80 @@ fn level(missed: bool) -> Level {
 
 #[cfg(test)]
 mod tests {
+    use pilotlight_kernels::vulkan;
+
     use super::*;
     use crate::doctor::assert_findings;
-    use crate::policy::Findings;
+    use crate::host::Bar;
+    use crate::policy::{Findings, SearchError};
+
+    fn card(slot: &str, (vendor, model): (Vendor, u32), driver: &str) -> PciCard {
+        PciCard {
+            address: format!("0000:{slot}.0"),
+            vendor,
+            model,
+            driver: Some(driver.into()),
+            ..PciCard::default()
+        }
+    }
+
+    #[track_caller]
+    fn assert_judged(found: &Findings, wanted: &[(Level, &str)]) {
+        let (findings, bytes) = judge(&Roster::new(&Default::default(), found, &[]));
+        assert_findings(&findings, wanted);
+        assert_eq!(bytes, 0);
+    }
 
     #[test]
     fn a_card_without_its_driver_is_a_problem_and_one_given_away_is_not() {
-        let card = |slot: u8, driver: &str| PciCard {
-            address: format!("0000:0{slot}:00.0"),
-            model: 0x2204,
-            driver: Some(driver.into()),
-        };
+        let rtx = (Vendor::NVIDIA, 0x2204);
         let found = Findings {
-            cards: Ok(Vec::new()),
-            bus: vec![card(1, "nouveau"), card(2, "vfio-pci")],
-            driver: None,
-            mask: None,
-            proven: Vec::new(),
-            proven_file: "cards.json".into(),
+            bus: vec![
+                card("01:00", rtx, "nouveau"),
+                card("02:00", rtx, "vfio-pci"),
+            ],
+            ..Findings::default()
         };
-        let (findings, bytes) = judge(&Roster::new(&Default::default(), &found, &[]));
         let wanted = [
             (Level::Problem, "install NVIDIA's driver"),
             (Level::Note, "virtual machine"),
         ];
-        assert_findings(&findings, &wanted);
-        assert_eq!(bytes, 0);
+        assert_judged(&found, &wanted);
+    }
+
+    #[test]
+    fn no_loader_no_driver_and_no_render_group_are_problems_but_for_an_integrated_gpu() {
+        let render = Bar::Mode {
+            group: "render".into(),
+            admits_group: true,
+        };
+        for (error, bar, words) in [
+            (
+                Some(vulkan::Error::NoLoader),
+                None,
+                "apt install libvulkan1",
+            ),
+            (
+                Some(vulkan::Error::NoDriver),
+                None,
+                "apt install mesa-vulkan-drivers",
+            ),
+            (None, None, "no installed Vulkan driver lists it"),
+            (None, Some(render), "usermod -aG render"),
+            (None, Some(Bar::Sandbox), "DeviceAllow=char-drm"),
+        ] {
+            let mut found = Findings::default();
+            if let Some(error) = error {
+                found.vulkan.cards = Err(SearchError::Driver(error.into()));
+            }
+            found.bus = vec![
+                card("00:02", (Vendor::INTEL, 0x46d1), "i915"),
+                card("03:00", (Vendor::AMD, 0x73bf), "amdgpu"),
+            ];
+            for card in &mut found.bus {
+                card.barred = bar.clone().map(|bar| ("/dev/dri/renderD128".into(), bar));
+            }
+            assert_judged(&found, &[(Level::Problem, words), (Level::Note, words)]);
+        }
     }
 }

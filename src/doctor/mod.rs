@@ -133,7 +133,7 @@ async fn in_time<T>(
     let outcome = tokio::time::timeout(patient.limit, work).await;
     outcome.map_err(|_| {
         let suspect = match subject {
-            Subject::Gpu | Subject::Driver => "See whether `nvidia-smi` hangs too",
+            Subject::Gpu | Subject::Driver => "See whether `nvidia-smi` or `vulkaninfo` hangs too",
             Subject::Models => "Check a model with `pilotlight plan -m NAME`",
             Subject::Broker => "Check mqtt.url, the network and any firewall",
             _ => "Look for a stalled disk or mount in `dmesg`",

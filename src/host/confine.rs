@@ -22,8 +22,10 @@ const X32: i64 = 0x4000_0000;
 /// What is kept, beside the files that are open already.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Needs {
-    /// A GPU's driver needs Unix sockets, its devices and its cache.
+    /// A GPU's driver needs Unix sockets and its devices.
     pub driver: bool,
+    /// Folders that are made if they are not there.
+    pub caches: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
 }
 
@@ -45,11 +47,11 @@ fn give_up_writing(needs: &Needs) -> Result<(), Box<dyn Error>> {
         // drops it from its cache.
         existing.extend(["/dev", "/proc"]);
         folders.push("/dev/shm".into());
-        if let Some(cache) = driver_cache() {
-            // A rule needs a folder that exists. Without one the driver compiles at each start.
-            let _ = std::fs::create_dir_all(&cache);
-            folders.push(cache);
-        }
+    }
+    for cache in &needs.caches {
+        // A rule needs a folder that exists. Without one the driver compiles at each start.
+        let _ = std::fs::create_dir_all(cache);
+        folders.push(cache.clone());
     }
     let all = AccessFs::from_write(LANDLOCK);
     let status = Ruleset::default()
@@ -66,15 +68,6 @@ fn give_up_writing(needs: &Needs) -> Result<(), Box<dyn Error>> {
         RulesetStatus::PartiallyEnforced => Err("before Linux 6.2, they can be truncated".into()),
         RulesetStatus::NotEnforced => Err("that takes Linux 5.13 with Landlock on".into()),
     }
-}
-
-fn driver_cache() -> Option<PathBuf> {
-    let path = |name| {
-        env::var_os(name)
-            .filter(|it| !it.is_empty())
-            .map(PathBuf::from)
-    };
-    path("CUDA_CACHE_PATH").or_else(|| Some(path("HOME")?.join(".nv")))
 }
 
 fn give_up_network(needs: &Needs) -> Result<(), Box<dyn Error>> {
@@ -157,6 +150,7 @@ mod tests {
         let [allowed, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let needs = Needs {
             driver: true,
+            caches: vec![other.path().join("cache")],
             writable: vec![allowed.path().into(), other.path().join("absent")],
         };
         confined(needs, || {
@@ -167,6 +161,7 @@ mod tests {
             fs::write("/proc/thread-self/comm", "cuda-EvtHandlr").unwrap();
             tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
             fs::write(allowed.path().join("new"), "x").unwrap();
+            fs::write(other.path().join("cache/new"), "x").unwrap();
         });
     }
 }

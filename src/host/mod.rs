@@ -8,6 +8,7 @@ mod cgroup;
 mod confine;
 mod cores;
 mod cpu_name;
+mod device_file;
 pub mod heap;
 pub mod log;
 mod memory;
@@ -20,17 +21,20 @@ mod proven;
 mod root;
 pub mod systemd;
 mod topology;
+mod vulkan_cache;
 
 pub use accounts::{Membership, group_name, guarding_group, own_user};
 pub use confine::{Needs, confine};
 pub use cores::Cores;
 pub use cpu_name::cpu_name;
+pub use device_file::Bar;
 pub use memory::Memory;
-pub use nvidia::{Bar, NvidiaDriver, UVM};
-pub use pci::{PciCard, nvidia_cards, other_displays};
+pub use nvidia::{NvidiaDriver, UVM};
+pub use pci::{PciCard, Vendor, displays};
 pub use ports::PortHolder;
 pub use process::Effort;
 pub use proven::{ProvenCard, ProvenCards};
+pub use vulkan_cache::VulkanCache;
 
 /// The host name, as `uname -n` prints it.
 pub fn name() -> String {

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use rustix::io::Errno;
-
+use super::device_file::{Bar, bar};
 use super::pci;
 use super::root::Root;
 
@@ -29,19 +28,6 @@ pub struct NvidiaDriver {
     pub barred: Vec<(String, Bar)>,
     /// The addresses of the cards that no longer answer on the bus.
     pub fallen: Vec<String>,
-}
-
-/// What keeps a process from a device file.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Bar {
-    Absent,
-    /// Its owner and mode.
-    Mode {
-        group: String,
-        admits_group: bool,
-    },
-    /// The device rules of a service or a container.
-    Sandbox,
 }
 
 impl NvidiaDriver {
@@ -97,21 +83,6 @@ fn library_in(root: &Root, folder: &str) -> Option<String> {
     let file = root.target(Path::new(folder).join("libcuda.so.1"))?;
     let version = file.file_name()?.to_str()?.strip_prefix("libcuda.so.")?;
     is_version(version).then(|| version.to_owned())
-}
-
-fn bar(root: &Root, file: &str) -> Option<Bar> {
-    match root.may_use(file).err()? {
-        Errno::NOENT => Some(Bar::Absent),
-        Errno::PERM => Some(Bar::Sandbox),
-        Errno::ACCESS => {
-            let (group, mode) = root.group_and_mode(file)?;
-            Some(Bar::Mode {
-                group: super::accounts::group_name_in(root, group),
-                admits_group: mode & 0o060 == 0o060,
-            })
-        }
-        _ => None,
-    }
 }
 
 #[cfg(test)]

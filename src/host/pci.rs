@@ -1,50 +1,59 @@
-//! NVIDIA cards as the PCI bus shows them, with or without a driver.
+//! Display devices as the PCI bus shows them, with or without a driver.
 
 use std::path::Path;
 
+use super::device_file::{Bar, bar};
 use super::root::Root;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
-const NVIDIA: u32 = 0x10de;
 const DISPLAY_CLASS: u32 = 0x03;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Vendor(pub u32);
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PciCard {
     pub address: String,
-    /// NVIDIA's number for the chip and its board.
+    pub vendor: Vendor,
+    /// The maker's number for the chip and its board.
     pub model: u32,
     /// The kernel module that has it.
     pub driver: Option<String>,
+    /// The file that Mesa reaches it by, if something keeps this process from that.
+    pub barred: Option<(String, Bar)>,
+    /// The bytes that amdgpu says are its own. For an integrated GPU the firmware sets them aside.
+    pub own_memory: u64,
+}
+
+impl Vendor {
+    pub const NVIDIA: Self = Self(0x10de);
+    pub const AMD: Self = Self(0x1002);
+    pub const INTEL: Self = Self(0x8086);
+
+    pub fn name(self) -> String {
+        match self {
+            Self::NVIDIA => "NVIDIA".into(),
+            Self::AMD => "AMD".into(),
+            Self::INTEL => "Intel".into(),
+            Self(0x1a03) => "ASPEED".into(),
+            Self(0x102b) => "Matrox".into(),
+            Self(other) => format!("vendor {other:04x}"),
+        }
+    }
+}
+
+impl PciCard {
+    pub fn is_lent(&self) -> bool {
+        matches!(
+            self.driver.as_deref(),
+            Some("vfio-pci" | "pci-stub" | "pciback")
+        )
+    }
 }
 
 /// In the order of their addresses.
-pub fn nvidia_cards() -> Vec<PciCard> {
+pub fn displays() -> Vec<PciCard> {
     read_from(&Root::system())
-}
-
-/// The address and the maker of each display device that is not NVIDIA's.
-pub fn other_displays() -> Vec<(String, String)> {
-    let root = Root::system();
-    let display = |address: String| {
-        let maker = match display_vendor(&root, &address)? {
-            NVIDIA => return None,
-            0x1002 => "AMD".into(),
-            0x8086 => "Intel".into(),
-            0x1a03 => "ASPEED".into(),
-            0x102b => "Matrox".into(),
-            other => format!("vendor {other:04x}"),
-        };
-        Some((address, maker))
-    };
-    root.names(DEVICES)
-        .into_iter()
-        .filter_map(display)
-        .collect()
-}
-
-fn display_vendor(root: &Root, address: &str) -> Option<u32> {
-    number(root, address, "vendor")
-        .filter(|_| number(root, address, "class").is_some_and(|it| it >> 16 == DISPLAY_CLASS))
 }
 
 fn number(root: &Root, address: &str, file: &str) -> Option<u32> {
@@ -64,15 +73,21 @@ pub(super) fn fallen(root: &Root) -> Vec<String> {
 
 fn read_from(root: &Root) -> Vec<PciCard> {
     let card = |address: String| {
-        let text = |file| root.text(Path::new(DEVICES).join(&address).join(file));
-        if display_vendor(root, &address)? != NVIDIA {
+        let folder = Path::new(DEVICES).join(&address);
+        if number(root, &address, "class")? >> 16 != DISPLAY_CLASS {
             return None;
         }
-        let event = text("uevent").unwrap_or_default();
+        let event = root.text(folder.join("uevent")).unwrap_or_default();
         let driver = event.lines().find_map(|line| line.strip_prefix("DRIVER="));
+        let mut nodes = root.names(folder.join("drm")).into_iter();
+        let node = nodes.find(|name| name.starts_with("renderD"));
+        let node = node.map(|name| format!("/dev/dri/{name}"));
         Some(PciCard {
+            vendor: Vendor(number(root, &address, "vendor")?),
             model: number(root, &address, "device")?,
             driver: driver.map(str::to_owned),
+            barred: node.and_then(|file| bar(root, &file).map(|bar| (file, bar))),
+            own_memory: root.number(folder.join("mem_info_vram_total")).unwrap_or(0),
             address,
         })
     };
@@ -103,26 +118,33 @@ mod tests {
     }
 
     #[test]
-    fn a_card_is_found_but_not_its_audio_or_another_makers_chip() {
+    fn a_card_is_found_with_its_render_node_but_not_its_audio() {
         let mut machine = FakeRoot::empty();
         for (address, vendor, class) in [
-            ("0000:01:00.0", "0x10de", "0x030000"),
-            ("0000:01:00.1", "0x10de", "0x040300"),
-            ("0000:05:00.0", "0x1a03", "0x030000"),
+            ("0000:01:00.0", "0x1002", "0x030000"),
+            ("0000:01:00.1", "0x1002", "0x040300"),
         ] {
             let path = |file| format!("{DEVICES}/{address}/{file}");
             machine = machine
                 .with(&path("vendor"), vendor)
                 .with(&path("class"), class)
-                .with(&path("device"), "0x1b06")
-                .with(&path("uevent"), "DRIVER=nouveau\nPCI_CLASS=30000");
+                .with(&path("device"), "0x73bf")
+                .with(&path("drm/card1/dev"), "226:1")
+                .with(&path("drm/renderD129/dev"), "226:129")
+                .with(&path("mem_info_vram_total"), "17163091968")
+                .with(&path("uevent"), "DRIVER=amdgpu\nPCI_CLASS=30000");
         }
         let expected = PciCard {
             address: "0000:01:00.0".into(),
-            model: 0x1b06,
-            driver: Some("nouveau".into()),
+            vendor: Vendor::AMD,
+            model: 0x73bf,
+            driver: Some("amdgpu".into()),
+            barred: Some(("/dev/dri/renderD129".into(), Bar::Absent)),
+            own_memory: 17_163_091_968,
         };
         assert_eq!(read_from(&machine.root), [expected]);
+        let machine = machine.with("/dev/dri/renderD129", "");
+        assert_eq!(read_from(&machine.root)[0].barred, None);
         assert_eq!(read_from(&FakeRoot::empty().root), []);
     }
 }

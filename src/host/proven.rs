@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
+use pilotlight_kernels::gpu::Api;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u64 = 1;
@@ -15,10 +16,16 @@ pub struct ProvenCard {
     pub uuid: String,
     pub name: String,
     pub pci: String,
+    #[serde(default = "cuda")]
+    pub api: Api,
     pub ordinal: u32,
     /// `CUDA_VISIBLE_DEVICES`, as it was then.
     #[serde(default)]
     pub mask: Option<String>,
+}
+
+fn cuda() -> Api {
+    Api::Cuda
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +90,7 @@ impl ProvenCards {
             Some(known) if *known == card => return Ok(()),
             Some(known) => *known = card,
             None => {
-                cards.retain(|known| known.pci != card.pci);
+                cards.retain(|it| it.api != card.api || it.pci != card.pci || it.pci.is_empty());
                 cards.push(card);
             }
         }
@@ -121,6 +128,7 @@ mod tests {
             uuid: uuid.into(),
             name: "card".into(),
             pci: pci.into(),
+            api: Api::Cuda,
             ordinal: 0,
             mask: None,
         }
@@ -138,6 +146,20 @@ mod tests {
             file.read().unwrap(),
             [card("a", "1"), card("b", "1"), card("d", "3")]
         );
+    }
+
+    #[test]
+    fn a_card_with_no_api_is_cudas_and_stays_beside_its_vulkan_twin() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = ProvenCards::new(folder.path().into());
+        let text = r#"{"format":1,"cards":[{"uuid":"a","name":"card","pci":"1","ordinal":0}]}"#;
+        fs::write(file.path(), text).unwrap();
+        let twin = ProvenCard {
+            api: Api::Vulkan,
+            ..card("b", "1")
+        };
+        file.remember(twin.clone()).unwrap();
+        assert_eq!(file.read().unwrap(), [card("a", "1"), twin]);
     }
 
     #[test]

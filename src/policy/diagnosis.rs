@@ -1,6 +1,6 @@
 //! Finding the cause behind a driver's error. One code has many causes, and the host tells which.
 
-use pilotlight_kernels::cuda;
+use pilotlight_kernels::{cuda, gpu};
 
 use super::Cause;
 use crate::config::PciAddress;
@@ -8,10 +8,10 @@ use crate::host::{Bar, NvidiaDriver, UVM};
 
 /// What a driver says when it cannot reach its module: not initialised, no device, a bad device,
 /// a refusal by the system, not permitted, and unknown.
-const CANNOT_REACH: [u32; 6] = [3, 100, 101, 304, 800, 999];
-/// Those of them that a sandbox causes.
-const REFUSED: [u32; 2] = [304, 800];
-const MISMATCH: [u32; 2] = [803, 804];
+const CANNOT_REACH: [i32; 6] = [3, 100, 101, 304, 800, 999];
+/// Those of them that a sandbox causes, and Vulkan's failure to initialise.
+const REFUSED: [i32; 3] = [304, 800, -3];
+const MISMATCH: [i32; 2] = [803, 804];
 
 /// A card's last loss.
 pub struct Case {
@@ -30,11 +30,11 @@ impl Case {
             other => (None, other.to_string()),
         };
         let error = error.filter(|_| self.at_start);
-        let code = error.and_then(cuda::Error::code);
+        let code = error.and_then(gpu::Error::code);
         match diagnose(error, pci, driver) {
             Some(finding) => format!("{finding} ({symptom})"),
             None if stuck => format!(
-                "a worker is stuck in the driver and cannot be ended, as when a card has fallen off the bus; look for Xid 79 in dmesg, and reboot ({symptom})"
+                "a worker is stuck in the driver and cannot be ended, as when a card has fallen off the bus; look for that in dmesg, where NVIDIA's driver calls it Xid 79, and reboot ({symptom})"
             ),
             None if self.confined && code.is_some_and(|code| REFUSED.contains(&code)) => format!(
                 "the system refused the driver something, which may be the worker's own confinement; try worker.confine = false ({symptom})"
@@ -46,7 +46,7 @@ impl Case {
 
 /// A cause and its remedy, if the host shows one. `error` is what the driver gave at its start.
 pub fn diagnose(
-    error: Option<&cuda::Error>,
+    error: Option<&gpu::Error>,
     pci: Option<&str>,
     driver: Option<&NvidiaDriver>,
 ) -> Option<String> {
@@ -61,7 +61,7 @@ pub fn diagnose(
         return Some("it has fallen off the PCI bus; reboot, and if that recurs check its power cables, seating and cooling".into());
     }
     match error? {
-        cuda::Error::Missing(_) => barred(driver),
+        gpu::Error::Cuda(cuda::Error::Missing(_)) => barred(driver),
         error if MISMATCH.contains(&error.code()?) => mismatch(driver),
         error if CANNOT_REACH.contains(&error.code()?) => barred(driver),
         _ => None,
@@ -114,11 +114,14 @@ mod tests {
     use super::*;
 
     fn reason(code: u32, at_start: bool, driver: Option<&NvidiaDriver>, stuck: bool) -> String {
-        let cause = Cause::Driver(cuda::Error::Call {
-            call: "cuInit".into(),
-            code,
-            text: "text".into(),
-        });
+        let cause = Cause::Driver(
+            cuda::Error::Call {
+                call: "cuInit".into(),
+                code,
+                text: "text".into(),
+            }
+            .into(),
+        );
         let case = Case {
             cause,
             at_start,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pilotlight_kernels::cpu::KernelSet;
-use pilotlight_kernels::cuda;
+use pilotlight_kernels::gpu;
 
 use crate::api::DeviceId;
 
@@ -81,7 +81,7 @@ pub enum Cause {
     #[error("its worker made no progress for {} seconds", .0.as_secs())]
     Hung(Duration),
     #[error("{}", .0.to_string().trim_end_matches('.'))]
-    Driver(cuda::Error),
+    Driver(gpu::Error),
     #[error("it computed a value that is not a finite number")]
     NotFinite,
     /// With the test that showed it.
@@ -91,7 +91,7 @@ pub enum Cause {
     Wrong(String),
     /// The driver's error came in the self-test of the tensor cores, after all else had passed.
     #[error("its tensor cores failed: {0}")]
-    TensorCores(cuda::Error),
+    TensorCores(gpu::Error),
     #[error("{0}")]
     Other(String),
 }
@@ -145,7 +145,7 @@ pub struct Health {
     /// The last set that raised SIGILL.
     illegal: Option<KernelSet>,
     /// What the tensor cores failed with, while they are not to be used.
-    tensor_fault: Option<cuda::Error>,
+    tensor_fault: Option<gpu::Error>,
 }
 
 impl Health {
@@ -352,7 +352,7 @@ mod tests {
     #[test]
     fn tensor_cores_that_fail_are_left_out_at_once_until_a_pardon() {
         let mut health = card();
-        let cause = Cause::TensorCores(cuda::Error::NoDriver);
+        let cause = Cause::TensorCores(pilotlight_kernels::cuda::Error::NoDriver.into());
         assert_eq!(lose(&mut health, cause, false), 0);
         assert!(!health.unavailable() && !health.tensor_cores());
         assert!(health.caveat().is_some_and(|it| it.contains("dp4a")));

@@ -20,7 +20,10 @@ pub use placement::{
     Sizes, Stages, Subject, place_among,
 };
 pub use repeats::Repeats;
-pub use roster::{Arrangement, Findings, Member, Roster, SearchError, Standing};
+pub use roster::{
+    Arrangement, CudaFindings, Findings, Hiding, Member, Roster, SearchError, Standing,
+    VulkanFindings,
+};
 pub use schedule::{
     Action, Job, Lost, Notice, Report, Schedule, StageId, Ticket, Transfer, Update, Warm,
 };

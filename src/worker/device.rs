@@ -9,15 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
 use pilotlight_kernels::cpu::Cpu;
-use pilotlight_kernels::cuda::{self, Activity, Cuda};
+use pilotlight_kernels::gpu::{self, Activity, Gpu};
 use pilotlight_kernels::{Backend, Progress, StageSpec};
 
+use super::compiled::Compiled;
 use super::protocol::{Answer, Failure, News, Readiness, Setup, frame};
 use super::self_test::{Setback, TestedCard};
 
 pub enum Device {
     Cpu(Cpu),
-    Cuda(Box<TestedCard>, Rc<Reporter>),
+    Gpu(Box<TestedCard>, Rc<Reporter>, Option<Box<Compiled>>),
 }
 
 impl Device {
@@ -26,45 +27,56 @@ impl Device {
         setup: Setup,
         counter: &File,
         daemon: &UnixStream,
-    ) -> io::Result<Result<Self, cuda::Error>> {
+    ) -> io::Result<Result<Self, gpu::Error>> {
         let progress = progress_counter(counter)?;
-        let (uuid, tensor_cores, host) = match setup {
+        let (card, cache, tensor_cores, host) = match setup {
             Setup::Cpu { threads, cap } => {
                 return Ok(Ok(Self::Cpu(Cpu::new(cap, threads, progress)?)));
             }
-            Setup::Cuda {
-                uuid,
+            Setup::Gpu {
+                card,
+                cache,
                 tensor_cores,
                 host,
-            } => (uuid, tensor_cores, host),
+            } => (card, cache, tensor_cores, host),
         };
         let reporter = Rc::new(Reporter::new(progress, daemon.try_clone()?));
         let told = Rc::clone(&reporter);
-        let mut cuda = match Cuda::open(&uuid, Box::new(move |activity| told.note(activity))) {
-            Ok(cuda) => cuda.with_host(host),
+        let report = Box::new(move |activity| told.note(activity));
+        let mut gpu = match Gpu::open(card.api(), &card.uuid, report) {
+            Ok(gpu) => gpu.with_host(host),
             Err(error) => return Ok(Err(error)),
         };
         reporter.tell(News::DriverStarted);
         if !tensor_cores {
-            cuda.give_up_tensor_cores();
+            gpu.multiply_plainly();
         }
-        Ok(Ok(Self::Cuda(Box::new(TestedCard::new(cuda)?), reporter)))
+        let compiled = cache.map(|folder| Box::new(Compiled::restore(&folder, &gpu)));
+        let card = Box::new(TestedCard::new(gpu)?);
+        Ok(Ok(Self::Gpu(card, reporter, compiled)))
+    }
+
+    /// Follows whatever may have compiled kernels.
+    pub fn save_compiled(&self) {
+        if let Self::Gpu(card, _, Some(compiled)) = self {
+            compiled.save(card.gpu());
+        }
     }
 
     /// Runs a card's first self-test.
     pub fn get_ready(&mut self) -> Result<Readiness, Failure> {
         let card = match self {
             Self::Cpu(cpu) => return Ok(Readiness::Cpu(cpu.kernels())),
-            Self::Cuda(card, _) => card,
+            Self::Gpu(card, ..) => card,
         };
         // A card that is full is sound as far as anyone knows, and each load tries again.
         if let Err(Setback::Failed(failure)) = card.test(None) {
             return Err(failure);
         }
-        Ok(Readiness::Cuda {
-            kernels: card.cuda().kernels(),
-            host: card.cuda().host_kernels(),
-            free: card.cuda().free_memory().map_err(Failure::Driver)?,
+        Ok(Readiness::Gpu {
+            kernels: card.gpu().kernels(),
+            host: card.gpu().host_kernels(),
+            free: card.gpu().free_memory().map_err(Failure::Driver)?,
             caveat: card.take_caveat(),
         })
     }
@@ -73,7 +85,7 @@ impl Device {
     pub fn backend_for(&mut self, spec: &StageSpec) -> Result<&dyn Backend, Setback> {
         let (card, reporter) = match self {
             Self::Cpu(cpu) => return Ok(cpu),
-            Self::Cuda(card, reporter) => (card, reporter),
+            Self::Gpu(card, reporter, _) => (card, reporter),
         };
         reporter.testing.set(true);
         let outcome = card.test(Some(spec));
@@ -81,31 +93,31 @@ impl Device {
         if !matches!(outcome, Err(Setback::Failed(_)))
             && let Some(caveat) = card.take_caveat()
         {
-            let kernels = card.cuda().kernels();
+            let kernels = card.gpu().kernels();
             reporter.tell(News::Demoted { kernels, caveat });
         }
-        outcome.map(|()| card.cuda() as _)
+        outcome.map(|()| card.gpu() as _)
     }
 
     /// The CPU gave the known answer, and so has no such test.
     pub fn check(&mut self) -> Result<(), Failure> {
         match self {
             Self::Cpu(_) => Ok(()),
-            Self::Cuda(card, _) => card.check(),
+            Self::Gpu(card, ..) => card.check(),
         }
     }
 
     pub fn grants(&self, bytes: u64) -> Result<bool, Failure> {
         match self {
             Self::Cpu(_) => Ok(true),
-            Self::Cuda(card, _) => card.cuda().grants(bytes).map_err(Failure::Driver),
+            Self::Gpu(card, ..) => card.gpu().grants(bytes).map_err(Failure::Driver),
         }
     }
 
     pub fn free_memory(&self) -> Result<Option<u64>, Failure> {
         match self {
             Self::Cpu(_) => Ok(None),
-            Self::Cuda(card, _) => card.cuda().free_memory().map(Some).map_err(Failure::Driver),
+            Self::Gpu(card, ..) => card.gpu().free_memory().map(Some).map_err(Failure::Driver),
         }
     }
 }

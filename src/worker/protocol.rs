@@ -6,12 +6,13 @@
 //! may send `News` at any time.
 
 use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use pilotlight_kernels::cpu::KernelSet;
-use pilotlight_kernels::cuda::{self, Card, HostCpu};
+use pilotlight_kernels::gpu::{self, Api, Card, HostCpu};
 use pilotlight_kernels::{Batch, Fault, StageSpec};
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
 
 use crate::host::Needs;
 use crate::policy::StageId;
@@ -24,7 +25,9 @@ pub const MAX_FILES: usize = 253;
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// Comes first and last, to a worker that only looks for GPUs.
-    Discover,
+    Discover(Api),
+    /// So does this, to one that only times a card against the CPU.
+    Race(Card, HostCpu),
     /// Comes first, with a file whose first 8 bytes count the worker's progress.
     /// Without needs, the worker is not confined.
     Start(Setup, Option<Needs>),
@@ -45,8 +48,10 @@ pub enum Setup {
         threads: usize,
         cap: Option<KernelSet>,
     },
-    Cuda {
-        uuid: String,
+    Gpu {
+        card: Card,
+        /// The folder for what its driver compiles, unless the driver keeps its own.
+        cache: Option<PathBuf>,
         /// Whether it may use them, if it has them.
         tensor_cores: bool,
         host: HostCpu,
@@ -55,7 +60,9 @@ pub enum Setup {
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
-    Cards(Result<Vec<Card>, cuda::Error>),
+    Cards(Result<Vec<Card>, gpu::Error>),
+    /// The card's speed, where the CPU's is 1, or why it could not be timed.
+    Raced(Result<f64, String>),
     Ready(Readiness),
     Loaded(StageId, Result<(), Fault>),
     /// With the number of values in the outbox.
@@ -73,9 +80,9 @@ pub enum Answer {
 /// Why a worker can no longer use its card.
 #[derive(Serialize, Deserialize)]
 pub enum Failure {
-    Driver(cuda::Error),
+    Driver(gpu::Error),
     /// The driver's error came in the self-test of the tensor cores, after all else had passed.
-    TensorCores(cuda::Error),
+    TensorCores(gpu::Error),
     /// With the test that showed it.
     Wrong(String),
     NotFinite,
@@ -84,7 +91,7 @@ pub enum Failure {
 #[derive(Serialize, Deserialize)]
 pub enum Readiness {
     Cpu(KernelSet),
-    Cuda {
+    Gpu {
         kernels: String,
         /// What it would run experts on the host with.
         host: KernelSet,

@@ -4,20 +4,20 @@
 use std::io;
 
 use pilotlight_kernels::cpu::{Cpu, KernelSet};
-use pilotlight_kernels::cuda::{self, Cuda};
+use pilotlight_kernels::gpu::{self, Gpu};
 use pilotlight_kernels::trial::{Batches, Family, Miss, Trial};
 use pilotlight_kernels::{Fault, StageSpec};
 
 use super::protocol::Failure;
 
 pub struct TestedCard {
-    cuda: Cuda,
+    gpu: Gpu,
     reference: Cpu,
     /// With the kernels that new stages get.
     passed: Vec<Family>,
     /// The known-answer test. It is there before any stage is.
     probe: Option<Trial>,
-    /// Why it gave up its tensor cores, until the daemon has been told.
+    /// Why it gave up its best kernels, until the daemon has been told.
     caveat: Option<String>,
 }
 
@@ -29,9 +29,9 @@ pub enum Setback {
 }
 
 impl TestedCard {
-    pub fn new(cuda: Cuda) -> io::Result<Self> {
+    pub fn new(gpu: Gpu) -> io::Result<Self> {
         Ok(Self {
-            cuda,
+            gpu,
             // A virtual machine may claim instructions that it lacks.
             reference: Cpu::new(Some(KernelSet::Portable), 1, Box::new(|| ()))?,
             passed: Vec::new(),
@@ -40,8 +40,8 @@ impl TestedCard {
         })
     }
 
-    pub fn cuda(&self) -> &Cuda {
-        &self.cuda
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
     }
 
     pub fn take_caveat(&mut self) -> Option<String> {
@@ -51,7 +51,7 @@ impl TestedCard {
     /// Tests the base families and those of a stage, as far as they have not passed yet.
     pub fn test(&mut self, stage: Option<&StageSpec>) -> Result<(), Setback> {
         // The back end refuses a program that it has no kernels for, and says why.
-        let stage = stage.filter(|spec| cuda::unsupported(&spec.program).is_none());
+        let stage = stage.filter(|spec| gpu::unsupported(&spec.program).is_none());
         let mut families = Vec::new();
         for family in Family::BASE
             .into_iter()
@@ -65,20 +65,22 @@ impl TestedCard {
         let mut trials = Vec::new();
         for batches in [Batches::Small, Batches::Large] {
             for family in &families {
-                let on_cores = self.cuda.uses_tensor_cores() && family.suits_tensor_cores(batches);
+                let on_cores = self.gpu.uses_tensor_cores() && family.suits_tensor_cores(batches);
                 trials.push((on_cores, *family, batches));
             }
         }
         trials.sort_by_key(|(on_cores, ..)| *on_cores);
 
         for (on_cores, family, batches) in trials {
-            let trial = Trial::new(family, batches, &self.cuda, &self.reference);
+            let trial = Trial::new(family, batches, &self.gpu, &self.reference);
             let Err(miss) = trial.map_err(Miss::from).and_then(|mut trial| trial.run()) else {
                 continue;
             };
             return match setback(&format!("the self-test of {family}"), miss) {
-                Setback::Failed(Failure::Wrong(test)) if on_cores => {
-                    self.demote(&test);
+                // Dot products are in nearly every trial, so whichever fails, they may be the cause.
+                Setback::Failed(Failure::Wrong(test))
+                    if on_cores == self.gpu.uses_tensor_cores() && self.demote(&test) =>
+                {
                     self.test(stage)
                 }
                 Setback::Failed(Failure::Driver(error)) if on_cores => {
@@ -101,19 +103,27 @@ impl TestedCard {
         }
     }
 
-    fn demote(&mut self, test: &str) {
-        self.cuda.give_up_tensor_cores();
+    /// Changes to plainer kernels, if there are any.
+    fn demote(&mut self, test: &str) -> bool {
+        let (what, instead) = match self.gpu.uses_tensor_cores() {
+            true => ("tensor cores", "dp4a"),
+            false => ("integer dot products", "floats"),
+        };
+        if !self.gpu.multiply_plainly() {
+            return false;
+        }
         self.passed.clear();
         self.caveat = Some(format!(
-            "its tensor cores compute wrong numbers ({test}), so it uses dp4a and prompts are slower; \
+            "its {what} compute wrong numbers ({test}), so it uses {instead} and prompts are slower; \
              try another driver version, and undo any overclocking"
         ));
+        true
     }
 
     /// Its first run makes the driver allocate all that later ones need.
     fn keep_probe(&mut self) -> Result<(), Setback> {
         if self.probe.is_none() {
-            let probe = Trial::probe(&self.cuda, &self.reference).map_err(Miss::from);
+            let probe = Trial::probe(&self.gpu, &self.reference).map_err(Miss::from);
             let probe = probe.and_then(|mut probe| probe.run().map(|_| probe));
             self.probe = Some(probe.map_err(|miss| setback(KNOWN_ANSWER, miss))?);
         }

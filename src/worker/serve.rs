@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use memmap2::{Advice, Mmap, MmapMut, MmapRaw};
-use pilotlight_kernels::cuda;
+use pilotlight_kernels::gpu;
 use pilotlight_kernels::{Backend, Batch, Fault, Memory, Pages, Stage, StageSpec};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::Signal;
@@ -35,8 +35,12 @@ fn serve(mut daemon: &UnixStream) -> io::Result<()> {
         Some((Order::Start(setup, needs), files)) => (setup, needs, files),
         // Not confined: it reads nothing from outside, and at its first start a driver may run the
         // setuid nvidia-modprobe to make its device files.
-        Some((Order::Discover, _)) => {
-            return daemon.write_all(&frame(&Answer::Cards(cuda::discover())));
+        Some((Order::Discover(api), _)) => {
+            return daemon.write_all(&frame(&Answer::Cards(gpu::discover(api))));
+        }
+        Some((Order::Race(card, host), _)) => {
+            let speed = super::race::speed_of(&card, host).map_err(|error| error.to_string());
+            return daemon.write_all(&frame(&Answer::Raced(speed)));
         }
         _ => return Ok(()),
     };
@@ -55,17 +59,21 @@ fn serve(mut daemon: &UnixStream) -> io::Result<()> {
         Ok(readiness) => readiness,
         Err(failure) => return give_up(daemon, failure),
     };
+    device.save_compiled();
     daemon.write_all(&frame(&Answer::Ready(readiness)))?;
 
     let mut stages = HashMap::<StageId, Loaded>::new();
     while let Some((order, files)) = receive(daemon)? {
         let answer = match order {
-            Order::Discover | Order::Start(..) => {
+            Order::Discover(_) | Order::Race(..) | Order::Start(..) => {
                 return Err(io::Error::other("told to start twice"));
             }
             Order::Load(id, spec) => match device.backend_for(&spec) {
                 Ok(backend) => {
                     let loaded = Loaded::new(backend, spec, &files);
+                    if loaded.is_ok() {
+                        device.save_compiled();
+                    }
                     Answer::Loaded(id, loaded.map(|loaded| drop(stages.insert(id, loaded))))
                 }
                 Err(Setback::OutOfMemory) => Answer::Loaded(id, Err(Fault::OutOfMemory)),

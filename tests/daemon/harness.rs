@@ -116,6 +116,7 @@ impl Home {
             .env("PILOTLIGHT_SOCKET", self.socket())
             // So that a machine with a GPU gives the same results as one without.
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("VK_LOADER_DRIVERS_DISABLE", "*")
             .current_dir(folder)
             .stdin(Stdio::null());
         command

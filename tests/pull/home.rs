@@ -54,6 +54,7 @@ impl Home {
         }
         let child = command
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("VK_LOADER_DRIVERS_DISABLE", "*")
             .envs(self.variables.iter().cloned())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())

@@ -3,37 +3,19 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::driver::call;
+use crate::gpu::{Card, Reach, uuid_text};
 
 /// The first that accepts PTX 8.2.
 const OLDEST_DRIVER: u32 = 12_020;
 const OLDEST_CARD: (u32, u32) = (6, 0);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
-    pub ordinal: u32,
-    pub name: String,
-    /// As `nvidia-smi -L` prints it.
-    pub uuid: String,
-    /// As in `/sys/bus/pci/devices`.
-    pub pci: String,
-    pub capability: (u32, u32),
-    /// All of it, in bytes.
-    pub memory: u64,
-    /// The peak of its memory, in bytes a second; 0 if the driver does not say.
-    pub bandwidth: u64,
-    pub multiprocessors: u32,
-}
-
-impl Card {
-    pub fn supported(&self) -> Result<(), Error> {
-        match self.capability {
-            capability if capability < OLDEST_CARD => Err(Error::OldCard { capability }),
-            _ => Ok(()),
-        }
+pub fn supported(capability: (u32, u32)) -> Result<(), Error> {
+    match capability < OLDEST_CARD {
+        true => Err(Error::OldCard { capability }),
+        false => Ok(()),
     }
 }
 
@@ -77,23 +59,19 @@ fn describe(ordinal: i32) -> Result<Card, Error> {
         let text = CStr::from_bytes_until_nul(bytes).unwrap_or_default();
         text.to_string_lossy().into_owned()
     };
-    let hex = |bytes: &[u8]| -> String { bytes.iter().map(|byte| format!("{byte:02x}")).collect() };
     let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
     let bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
     Ok(Card {
         ordinal: ordinal as u32,
         name: text(&name),
-        uuid: format!(
-            "GPU-{}",
-            [0..4, 4..6, 6..8, 8..10, 10..16]
-                .map(|part| hex(&uuid[part]))
-                .join("-")
-        ),
+        uuid: format!("GPU-{}", uuid_text(uuid)),
         pci: text(&pci).to_lowercase(),
-        capability: (
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        ),
+        reach: Reach::Cuda {
+            capability: (
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+        },
         memory: memory as u64,
         // Data moves on both edges of the clock.
         bandwidth: u64::from(kilohertz) * 1000 * 2 * u64::from(bits) / 8,

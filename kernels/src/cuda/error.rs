@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -33,25 +31,8 @@ impl Error {
         }
     }
 
-    /// What happened, without the remedy, for a caller that knows a better one.
-    pub fn symptom(&self) -> String {
-        match self {
-            Self::Call { call, code, .. } => format!("{call} gave CUDA error {code}"),
-            other => {
-                let text = other.to_string();
-                text.split(';').next().unwrap_or_default().to_owned()
-            }
-        }
-    }
-
     pub fn is_out_of_memory(&self) -> bool {
         self.code() == Some(2)
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Device(error)
     }
 }
 

@@ -4,13 +4,17 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
 
-use bytemuck::Pod;
+use cudarc::driver::sys;
 
-use super::driver::{Context, Function, Grid, Module};
-use super::{Activity, Card, Error};
+use super::Error;
+use super::driver::call;
 use crate::Format;
+use crate::gpu::Activity;
+use crate::gpu::driver::Report;
+use crate::gpu::kernel::{Kernel, Multiplier};
 
 macro_rules! embed {
     ($($name:literal)*) => {
@@ -39,140 +43,92 @@ static PTX: &[(&str, &str)] = &embed! {
     "vector_mxfp4" "tile_mxfp4_sm61" "tile_mxfp4_sm75" "tile_mxfp4_sm80"
 };
 
-/// The instruction that a card multiplies bytes with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Multiplier {
-    /// The Tesla P100 is the one Pascal without `dp4a`.
-    Vmad,
-    Dp4a,
-    TuringMma,
-    AmpereMma,
-}
-
-impl Multiplier {
-    pub fn of(card: &Card) -> Self {
-        /// Turing's small chips accept `mma`, but have no tensor cores and run it slower than `dp4a`.
-        const NO_TENSOR_CORES: [&str; 10] = [
-            "GTX 16", "MX450", "MX550", " T400", " T500", " T550", " T600", " T1000", " T1200",
-            " T2000",
-        ];
-        match card.capability {
-            (..6, _) | (6, 0) => Self::Vmad,
-            (6, _) | (7, ..5) => Self::Dp4a,
-            (7, _) if NO_TENSOR_CORES.iter().any(|name| card.name.contains(name)) => Self::Dp4a,
-            (7, _) => Self::TuringMma,
-            _ => Self::AmpereMma,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Vmad => "vmad",
-            Self::Dp4a => "dp4a",
-            Self::TuringMma | Self::AmpereMma => "mma",
-        }
+pub fn multiplier(name: &str, capability: (u32, u32)) -> Multiplier {
+    /// Turing's small chips accept `mma`, but have no tensor cores and run it slower than `dp4a`.
+    const NO_TENSOR_CORES: [&str; 10] = [
+        "GTX 16", "MX450", "MX550", " T400", " T500", " T550", " T600", " T1000", " T1200",
+        " T2000",
+    ];
+    match capability {
+        (..6, _) | (6, 0) => Multiplier::Vmad,
+        (6, _) | (7, ..5) => Multiplier::Dp4a,
+        (7, _) if NO_TENSOR_CORES.iter().any(|chip| name.contains(chip)) => Multiplier::Dp4a,
+        (7, _) => Multiplier::TuringMma,
+        _ => Multiplier::AmpereMma,
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kernel {
-    /// For this many tokens at a time: 1 or 4.
-    Vector(Format, usize),
-    Tile(Format, Multiplier),
-    PackRows,
-    AddSlices,
-    KeepRows,
-    Route,
-    ListPicks,
-    ListShares,
-    Mix,
-    Combine,
-    FinishLogits,
-    Append,
-    AttendSplit,
-    MergeSplits,
-    AttendLanes,
-    /// For heads of more than 256.
-    AttendWideLanes,
-    /// For heads up to this size: 64, 128, 256 or 512.
-    AttendMma(usize),
-    Convolve,
-    Recur,
-}
-
-impl Kernel {
-    /// The names of its module, and of its entry there.
-    fn names(self) -> (String, String) {
-        let lower = |format: Format| format!("{format:?}").to_lowercase();
-        let fixed = |module: &str, entry: &str| (module.to_owned(), entry.to_owned());
-        match self {
-            Self::Vector(format, tokens) => {
-                let format = lower(format);
-                (
-                    format!("vector_{format}"),
-                    format!("vector{tokens}_{format}"),
-                )
-            }
-            Self::Tile(format, multiplier) => {
-                let target = match multiplier {
-                    Multiplier::TuringMma if format.is_quantized() => 75,
-                    Multiplier::AmpereMma if format.is_quantized() => 80,
-                    _ => 61,
-                };
-                let entry = format!("tile_{}_sm{target}", lower(format));
-                (entry.clone(), entry)
-            }
-            Self::PackRows => fixed("rows", "pack_rows"),
-            Self::AddSlices => fixed("rows", "add_slices"),
-            Self::KeepRows => fixed("rows", "keep_rows"),
-            Self::Route => fixed("experts", "route"),
-            Self::ListPicks => fixed("experts", "list_picks"),
-            Self::ListShares => fixed("experts", "list_shares"),
-            Self::Mix => fixed("experts", "mix"),
-            Self::Combine => fixed("combine", "combine"),
-            Self::FinishLogits => fixed("combine", "finish_logits"),
-            Self::Append => fixed("append", "append"),
-            Self::AttendSplit => fixed("attend_split", "attend_split"),
-            Self::MergeSplits => fixed("attend_split", "merge_splits"),
-            Self::AttendLanes => fixed("attend_lanes", "attend_lanes"),
-            Self::AttendWideLanes => fixed("attend_lanes_512", "attend_lanes_512"),
-            Self::Convolve => fixed("recur", "convolve"),
-            Self::Recur => fixed("recur", "recur"),
-            Self::AttendMma(size) => (format!("attend_mma_{size}"), format!("attend_mma_{size}")),
+/// The names of a kernel's module, and of its entry there.
+fn names(kernel: Kernel) -> (String, String) {
+    let lower = |format: Format| format!("{format:?}").to_lowercase();
+    let fixed = |module: &str, entry: &str| (module.to_owned(), entry.to_owned());
+    match kernel {
+        Kernel::Vector(format, tokens, _) => {
+            let format = lower(format);
+            (
+                format!("vector_{format}"),
+                format!("vector{tokens}_{format}"),
+            )
         }
+        Kernel::Tile(format, multiplier) => {
+            let target = match multiplier {
+                Multiplier::TuringMma if format.is_quantized() => 75,
+                Multiplier::AmpereMma if format.is_quantized() => 80,
+                _ => 61,
+            };
+            let entry = format!("tile_{}_sm{target}", lower(format));
+            (entry.clone(), entry)
+        }
+        Kernel::PackRows => fixed("rows", "pack_rows"),
+        Kernel::AddSlices => fixed("rows", "add_slices"),
+        Kernel::KeepRows => fixed("rows", "keep_rows"),
+        Kernel::Route => fixed("experts", "route"),
+        Kernel::ListPicks => fixed("experts", "list_picks"),
+        Kernel::ListShares => fixed("experts", "list_shares"),
+        Kernel::Mix => fixed("experts", "mix"),
+        Kernel::Combine => fixed("combine", "combine"),
+        Kernel::FinishLogits => fixed("combine", "finish_logits"),
+        Kernel::Append => fixed("append", "append"),
+        Kernel::AttendSplit(_) => fixed("attend_split", "attend_split"),
+        Kernel::MergeSplits => fixed("attend_split", "merge_splits"),
+        Kernel::AttendLanes(..=256) => fixed("attend_lanes", "attend_lanes"),
+        Kernel::AttendLanes(_) => fixed("attend_lanes_512", "attend_lanes_512"),
+        Kernel::Convolve => fixed("recur", "convolve"),
+        Kernel::Recur(_) => fixed("recur", "recur"),
+        Kernel::AttendMma(size) => (format!("attend_mma_{size}"), format!("attend_mma_{size}")),
     }
 }
 
 pub struct Modules {
-    context: Rc<Context>,
     has_dp4a: bool,
+    report: Report,
     modules: RefCell<HashMap<String, Module>>,
     /// Each with the size of the struct that it takes.
     functions: RefCell<HashMap<Kernel, (Function, usize)>>,
 }
 
 impl Modules {
-    pub fn new(context: Rc<Context>, multiplier: Multiplier) -> Self {
+    pub fn new(multiplier: Multiplier, report: Report) -> Self {
         Self {
-            context,
             has_dp4a: multiplier != Multiplier::Vmad,
+            report,
             modules: RefCell::default(),
             functions: RefCell::default(),
         }
     }
 
     /// Makes a kernel ready to be launched.
-    pub fn load(&self, kernel: Kernel, report: &dyn Fn(Activity)) -> Result<(), Error> {
+    pub fn load(&self, kernel: Kernel) -> Result<(), Error> {
         if self.functions.borrow().contains_key(&kernel) {
             return Ok(());
         }
-        let (name, entry) = kernel.names();
+        let (name, entry) = names(kernel);
         let (_, ptx) = PTX
             .iter()
             .find(|(known, _)| *known == name)
             .expect("every kernel has PTX");
         // A driver may put off compiling until it is asked for the function.
-        report(Activity::Compiling);
+        (self.report)(Activity::Compiling);
         let mut modules = self.modules.borrow_mut();
         let module = match modules.get(&name) {
             Some(module) => *module,
@@ -183,7 +139,7 @@ impl Modules {
         };
         modules.insert(name, module);
         let function = module.function(&entry)?;
-        report(Activity::Worked);
+        (self.report)(Activity::Worked);
         let bytes = argument_bytes(ptx, &entry).expect("every kernel takes one struct");
         self.functions
             .borrow_mut()
@@ -191,11 +147,58 @@ impl Modules {
         Ok(())
     }
 
-    pub fn launch(&self, kernel: Kernel, grid: Grid, arguments: &impl Pod) -> Result<(), Error> {
-        let (function, bytes) = self.functions.borrow()[&kernel];
-        assert_eq!(size_of_val(arguments), bytes, "the arguments of {kernel:?}");
-        // SAFETY: the struct has the size that the PTX declares, and the context is still there.
-        unsafe { self.context.launch(function, grid, arguments) }
+    /// A kernel that has been loaded, with the size of the struct that it takes.
+    pub fn function(&self, kernel: Kernel) -> (Function, usize) {
+        self.functions.borrow()[&kernel]
+    }
+}
+
+/// Compiled PTX. It stays loaded as long as its context.
+#[derive(Clone, Copy)]
+struct Module(sys::CUmodule);
+
+#[derive(Clone, Copy)]
+pub struct Function(pub sys::CUfunction);
+
+impl Module {
+    /// Compiles for the bound context.
+    fn load(ptx: &str) -> Result<Self, Error> {
+        let ptx = CString::new(ptx).expect("PTX is text");
+        let (mut handle, mut log) = (null_mut(), [0_u8; 512]);
+        let mut options = [
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values = [
+            log.as_mut_ptr().cast(),
+            std::ptr::without_provenance_mut(log.len() - 1),
+        ];
+        let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+        // SAFETY: the text ends in a zero, and the log is as long as the options say.
+        let mut loaded = unsafe {
+            call!(cuModuleLoadDataEx(
+                &mut handle,
+                ptx.as_ptr().cast(),
+                2,
+                options,
+                values
+            ))
+        };
+        let log = CStr::from_bytes_until_nul(&log)
+            .unwrap_or_default()
+            .to_string_lossy();
+        if let (Err(Error::Call { text, .. }), Some(line)) = (&mut loaded, log.lines().next()) {
+            *text = format!("{text}: {line}");
+        }
+        loaded.map(|()| Self(handle))
+    }
+
+    /// The module's context must be bound.
+    fn function(self, name: &str) -> Result<Function, Error> {
+        let (name, mut handle) = (CString::new(name).expect("a name is text"), null_mut());
+        // SAFETY: the name ends in a zero, and the pointer is to a live value.
+        unsafe { call!(cuModuleGetFunction(&mut handle, self.0, name.as_ptr())) }?;
+        Ok(Function(handle))
     }
 }
 
@@ -244,17 +247,7 @@ mod tests {
             ("NVIDIA GeForce RTX 2070", (7, 5), Multiplier::TuringMma),
             ("NVIDIA GeForce RTX 5090", (12, 0), Multiplier::AmpereMma),
         ] {
-            let card = Card {
-                ordinal: 0,
-                name: name.into(),
-                uuid: String::new(),
-                pci: String::new(),
-                capability,
-                memory: 0,
-                bandwidth: 0,
-                multiprocessors: 1,
-            };
-            assert_eq!(Multiplier::of(&card), expected, "{name}");
+            assert_eq!(multiplier(name, capability), expected, "{name}");
         }
     }
 

@@ -3,6 +3,7 @@
 //! 500 KB with heads of more than 256, or 1 MB with recurrence.
 
 mod experts;
+mod race;
 mod recurrence;
 mod rows;
 mod samples;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 
 use half::f16;
 use memmap2::MmapMut;
+
+pub use race::seconds_for_answer;
 
 use crate::{
     Backend, Batch, Fault, Format, Memory, Op, PAGE_TOKENS, PageId, Pages, Program, Projection,

@@ -5,9 +5,10 @@ use std::sync::Once;
 
 use pilotlight_kernels::Backend;
 use pilotlight_kernels::cpu::{Cpu, KernelSet};
-use pilotlight_kernels::cuda::{self, Cuda};
+use pilotlight_kernels::gpu::{self, Api, Card, Gpu, HostCpu, Kind};
 
-/// If this is set, the suite checks every CUDA card instead of the CPU.
+/// If this is set, the suite checks cards instead of the CPU: those of `cuda`, those of `vulkan`, or
+/// with `software` what Vulkan has that is no card.
 pub const CARDS: &str = "PILOTLIGHT_TEST_CARDS";
 
 /// If this is set, the CPU must pick the kernel set that it names, and the suite checks only that.
@@ -23,9 +24,16 @@ pub fn backends() -> Vec<Named> {
     if !on_cards() {
         return cpus(2);
     }
-    let cards = cuda::discover().unwrap_or_else(|error| panic!("{CARDS} is set, and {error}"));
-    let (cards, old): (Vec<_>, Vec<_>) =
-        cards.into_iter().partition(|card| card.supported().is_ok());
+    let (api, software) = match &*std::env::var(CARDS).unwrap() {
+        "cuda" => (Api::Cuda, false),
+        "vulkan" => (Api::Vulkan, false),
+        "software" => (Api::Vulkan, true),
+        other => panic!("{CARDS} is {other:?}, and must be cuda, vulkan or software"),
+    };
+    let cards = gpu::discover(api).unwrap_or_else(|error| panic!("{CARDS} is set, and {error}"));
+    let (cards, old): (Vec<_>, Vec<_>) = (cards.into_iter())
+        .filter(|card| (card.kind() == Kind::Software) == software)
+        .partition(|card| card.supported().is_ok());
     static NAMED: Once = Once::new();
     NAMED.call_once(|| {
         for card in old {
@@ -38,13 +46,13 @@ pub fn backends() -> Vec<Named> {
         }
     });
     assert!(!cards.is_empty(), "{CARDS} is set, and there is no card");
-    let open = |card: &cuda::Card| {
-        let cuda = Cuda::open(&card.uuid, Box::new(|_| ())).unwrap();
-        let cuda = cuda.with_host(cuda::HostCpu {
+    let open = |card: &Card| {
+        let gpu = Gpu::open(api, &card.uuid, Box::new(|_| ())).unwrap();
+        let gpu = gpu.with_host(HostCpu {
             threads: 2,
             cap: None,
         });
-        (cuda.kernels(), Box::new(cuda) as _)
+        (gpu.kernels(), Box::new(gpu) as _)
     };
     cards.iter().map(open).collect()
 }

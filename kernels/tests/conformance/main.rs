@@ -16,3 +16,4 @@ mod recurrent;
 mod same_bytes;
 mod simulated;
 mod suite;
+mod with_vulkan;

@@ -18,7 +18,7 @@ fn run(architecture: &str, option: Option<(&str, &Path)>, filter: &str) -> (bool
     command.arg("--").arg(std::env::current_exe().unwrap());
     let output = command
         .args([filter, "--test-threads=1"])
-        .env(CARDS, "1")
+        .env(CARDS, "cuda")
         .output()
         .unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

@@ -5,7 +5,7 @@ mod layers;
 use std::ops::Range;
 
 use pilotlight_kernels::trial::{Batches, Family, Trial};
-use pilotlight_kernels::{Fault, Format, PageId, Run, cuda};
+use pilotlight_kernels::{Fault, Format, PageId, Run, gpu};
 
 use crate::backends::{backends, cpus, on_cards, portable};
 use crate::bench::{Bench, FORMATS, Shape};
@@ -229,7 +229,7 @@ fn trials_are_small_and_pass_with_a_wide_margin() {
             let share = trial
                 .run()
                 .unwrap_or_else(|miss| panic!("{name}, {case} {miss}"));
-            let bytes = cuda::footprint(trial.spec()).device();
+            let bytes = gpu::footprint(trial.spec()).device();
             println!("{name}, {case}: {share:.4} of the tolerance, {bytes} bytes");
             assert!(share < 0.2 && bytes < most_bytes);
         };

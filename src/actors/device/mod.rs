@@ -1,5 +1,6 @@
 //! The device actor. It owns one worker, and ends with it: any fault ends both.
 
+mod drivers;
 mod link;
 mod process;
 mod stderr;
@@ -22,6 +23,7 @@ use crate::config;
 use crate::policy::{Cause, Loss, Notice, StageId, Task};
 use crate::state::{Generation, ModelId};
 use crate::worker::protocol::{Answer, Exchange, Failure, News, Order, Setup};
+pub use drivers::vulkan_cache;
 pub use link::read_answer;
 pub use process::Process;
 use worker::Worker;
@@ -89,7 +91,7 @@ impl Actor for DeviceActor {
             scheduler,
             alive,
         } = arguments;
-        let is_gpu = matches!(setup, Setup::Cuda { .. });
+        let is_gpu = matches!(setup, Setup::Gpu { .. });
         // An error from here would be a spawn error. As a message it is a fault like any other.
         let worker = Worker::start(id, &settings, setup, alive, &myself)
             .map_err(|error| myself.cast(Message::Ended(Cause::NotStarted(error.to_string()))))
@@ -225,6 +227,7 @@ impl State {
             Answer::Pong(None)
             | Answer::Granted(_)
             | Answer::News(News::Compiling(_) | News::Unconfined(_) | News::DriverStarted)
+            | Answer::Raced(_)
             | Answer::Cards(_) => {
                 return Ok(());
             }

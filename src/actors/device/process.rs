@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 
+use pilotlight_kernels::gpu::Api;
 use rustix::process::{Pid, Signal};
 use tokio::process::Command;
 use tokio::sync::oneshot;
@@ -28,7 +29,7 @@ impl Process {
     /// The parent-death signal follows the calling *thread*, so this must run on one of the
     /// runtime's own threads, which last as long as the daemon.
     pub fn start(
-        device: Option<DeviceId>,
+        (device, api): (Option<DeviceId>, Option<Api>),
         wrapper: &[String],
         alive: oneshot::Sender<()>,
         on_end: impl FnOnce(Cause) + Send + 'static,
@@ -45,6 +46,7 @@ impl Process {
             command.arg0("pilotlight");
         }
         host::systemd::withhold_from(command.as_std_mut());
+        command.envs(api.into_iter().flat_map(super::drivers::environment));
         let (ours, theirs) = UnixStream::pair()?;
         // A group of its own keeps Ctrl-C from it, and lets a wrapper's children be killed with it.
         command

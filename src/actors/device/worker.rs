@@ -7,11 +7,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
+use pilotlight_kernels::gpu::Kind;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 
 use super::link::Link;
-use super::{Message, Process, exchange_failed};
+use super::{Message, Process, drivers, exchange_failed};
 use crate::actors::engine::lock;
 use crate::actors::shared_file;
 use crate::api::DeviceId;
@@ -27,6 +28,7 @@ pub struct Worker {
     progress: Arc<File>,
     watchdog: Watchdog,
     compiling: bool,
+    is_software: bool,
     /// For each ping that is unanswered, whoever wants its figure.
     pings: VecDeque<Option<oneshot::Sender<u64>>>,
     tries: VecDeque<oneshot::Sender<bool>>,
@@ -43,22 +45,25 @@ impl Worker {
         let progress = shared_file::create("pilotlight-progress", size_of::<u64>() as u64)?;
         let told = actor.clone();
         let on_end = move |cause| drop(told.cast(Message::Ended(cause)));
-        let (process, socket) = Process::start(Some(id), &settings.wrapper.0, alive, on_end)?;
+        let (process, socket) =
+            Process::start((Some(id), id.api()), &settings.wrapper.0, alive, on_end)?;
         let mut worker = Self {
             process,
             link: Link::new(socket, actor)?,
             progress: Arc::new(progress),
             watchdog: Watchdog::new(settings.patience),
             compiling: false,
+            is_software: matches!(&setup, Setup::Gpu { card, .. } if card.kind() == Kind::Software),
             pings: VecDeque::new(),
             tries: VecDeque::new(),
         };
         let task = match setup {
             Setup::Cpu { .. } => Task::Ordinary,
-            Setup::Cuda { .. } => Task::StartDriver,
+            Setup::Gpu { .. } => Task::StartDriver,
         };
         let needs = settings.confine.then(|| Needs {
             driver: id.is_gpu(),
+            caches: id.api().map(drivers::caches).unwrap_or_default(),
             writable: settings.writable.clone(),
         });
         worker.ask(
@@ -122,9 +127,11 @@ impl Worker {
             .read_exact_at(&mut counter, 0)
             .map_err(exchange_failed)?;
         // Waiting for a slow disk is progress too. CPU time is not as a rule, since a driver spins
-        // while it waits for a card that has hung.
+        // while it waits for a card that has hung. A software renderer has no card, and compiles
+        // whenever it likes.
         let effort = Effort::of(self.process.id()).unwrap_or_default();
-        let compiled = if self.compiling { effort.user_time } else { 0 };
+        let computes = self.compiling || self.is_software;
+        let compiled = if computes { effort.user_time } else { 0 };
         let progress = u64::from_ne_bytes(counter).wrapping_add(effort.major_faults + compiled);
         match self.watchdog.tick(progress) {
             Verdict::Fine => {}

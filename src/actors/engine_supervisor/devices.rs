@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use pilotlight_kernels::cuda::{Card, HostCpu};
+use pilotlight_kernels::gpu::{Api, Card, HostCpu, Kind};
 use ractor::{Actor, ActorId, ActorProcessingErr};
 use tokio::sync::oneshot;
 
@@ -26,7 +26,7 @@ impl State {
     }
 
     /// For a start that plans should wait for.
-    fn announce_start(&mut self, id: DeviceId) {
+    pub(super) fn announce_start(&mut self, id: DeviceId) {
         let status = self.record(id).status(DeviceState::Starting);
         self.tell(scheduler::Message::Device(status, Condition::Starting));
         self.start_after(id, Duration::ZERO);
@@ -81,8 +81,9 @@ impl State {
             generation,
             settings: self.config.worker.clone(),
             setup: match card {
-                Some(card) => Setup::Cuda {
-                    uuid: card.uuid.clone(),
+                Some(card) => Setup::Gpu {
+                    card: card.clone(),
+                    cache: device::vulkan_cache().filter(|_| card.api() == Api::Vulkan),
                     tensor_cores: health.tensor_cores(),
                     host: HostCpu {
                         threads: self.cores.threads,
@@ -127,7 +128,7 @@ impl State {
                 let means = format!("threads: {threads} ({reason})");
                 (set, set.to_string(), means, None)
             }
-            Readiness::Cuda {
+            Readiness::Gpu {
                 kernels,
                 host,
                 free,
@@ -135,7 +136,12 @@ impl State {
             } => {
                 let card = self.devices[&id].card.as_ref();
                 let total = card.map_or(free, |card| card.memory);
-                status.memory = Some(CardMemory { free, total });
+                let shared = card.is_some_and(|card| card.kind() != Kind::Discrete);
+                status.memory = Some(CardMemory {
+                    free,
+                    total,
+                    shared,
+                });
                 let means = format!("{} of {} free", Bytes(free), Bytes(total));
                 (host, kernels, means, caveat)
             }
@@ -162,6 +168,7 @@ impl State {
         (status.pid, status.kernels) = (Some(pid), Some(kernels));
         self.tell(scheduler::Message::Device(status, condition));
         self.remember(id);
+        self.set_failing(id, false);
     }
 
     /// Tells the log and the history that a worker is ready, unless they know.
@@ -249,9 +256,19 @@ impl State {
         }
     }
 
+    /// CUDA can have its card after all. Answers go on as they do after a loss.
+    pub(super) fn stand_down(&mut self, id: DeviceId, why: &str) {
+        self.retire(id);
+        let record = self.record(id);
+        (record.phase, record.case, record.stood_down) = (Phase::Asleep, None, true);
+        record.end_health();
+        self.report_lost(id, DeviceState::Unavailable, why.to_owned(), Doubt::None);
+    }
+
     pub(super) fn wake(&mut self, id: DeviceId) {
         let record = self.devices.get(&id);
-        if record.is_some_and(|record| matches!(record.phase, Phase::Asleep)) {
+        if record.is_some_and(|record| matches!(record.phase, Phase::Asleep) && !record.stood_down)
+        {
             self.announce_start(id);
         }
     }

@@ -8,7 +8,7 @@ use crate::api::{DeviceId, DeviceState, DeviceStatus, Happening, driver_code};
 use crate::host::NvidiaDriver;
 use crate::policy::{Case, Cause, Doubt, Loss};
 
-const BLOCKED: &str = "two of its workers are stuck in the driver and cannot be ended, so no more are started; the card has probably fallen off the bus (Xid 79 in dmesg), so reboot";
+const BLOCKED: &str = "two of its workers are stuck in the driver and cannot be ended, so no more are started; the card has probably fallen off the bus (see dmesg, where NVIDIA's driver calls that Xid 79), so reboot";
 
 impl State {
     /// With `at_start`, the worker never got ready.
@@ -66,6 +66,9 @@ impl State {
         }
         self.start_after(id, wait);
         self.examine(id);
+        if at_start && state == DeviceState::Unavailable {
+            self.set_failing(id, true);
+        }
     }
 
     /// Failover does not wait for this: the facts may be slow to read.

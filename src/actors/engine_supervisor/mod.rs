@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 
 use super::address::Address;
 use super::changes::Changes;
+use super::discovery::Found;
 use super::loader::{self, Loader};
 use super::scheduler::{self, Scheduler};
 use super::supervisor::ending;
@@ -27,7 +28,7 @@ use super::{Engine, Preload};
 use crate::api::{DeviceId, DeviceState, Error, Event, Status};
 use crate::config::Config;
 use crate::host::{Cores, Memory, NvidiaDriver};
-use crate::policy::{Findings, History, Roster};
+use crate::policy::{History, Roster};
 use crate::state::Generation;
 use crate::worker::protocol::Readiness;
 pub use reconfigure::Reconfigure;
@@ -62,9 +63,8 @@ impl Wiring {
 pub struct EngineSupervisor;
 
 pub enum Message {
-    /// With what is wrong with the file of cards that have worked here.
-    Found(Box<Findings>, Option<String>),
-    /// A card has been put in that file, unless this is wrong.
+    Found(Box<Found>),
+    /// A card has been put in the file of those that have worked here, unless this is wrong.
     Remembered(Option<String>),
     /// The host's facts after a card's loss.
     Examined(DeviceId, Option<NvidiaDriver>),
@@ -158,7 +158,7 @@ impl Actor for EngineSupervisor {
             state.changes.mark();
         }
         match message {
-            Message::Found(findings, file_trouble) => state.found(&findings, file_trouble),
+            Message::Found(found) => state.found(*found),
             Message::Remembered(trouble) => state.search.set_file_trouble(trouble),
             Message::Examined(id, driver) => state.examined(id, driver),
             Message::SearchDue => state.search_if_due(),

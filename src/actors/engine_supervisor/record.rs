@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use pilotlight_kernels::cuda::Card;
+use pilotlight_kernels::gpu::Card;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 
@@ -41,6 +41,8 @@ pub struct Record {
     /// One of them has taken too long.
     pub stuck: bool,
     pub last_ended: Instant,
+    /// Another API has its card, so it gets no worker.
+    pub stood_down: bool,
 }
 
 pub enum Phase {
@@ -85,6 +87,7 @@ impl Record {
             unreaped: 0,
             stuck: false,
             last_ended: now,
+            stood_down: false,
         }
     }
 
@@ -93,7 +96,7 @@ impl Record {
             restarts: self.health.restarts(),
             faults: self.faults,
             uuid: self.card.as_ref().map(|card| card.uuid.clone()),
-            pci: self.card.as_ref().map(|card| card.pci.clone()),
+            pci: (self.card.as_ref().map(|card| card.pci.clone())).filter(|pci| !pci.is_empty()),
             ..DeviceStatus::new(self.id, self.name.clone(), state)
         }
     }

@@ -60,21 +60,24 @@ impl State {
         }
         let cards = self.search.roster().map_or(&[][..], |roster| &roster.gpus);
         let card = name.parse::<CardName>().ok();
-        let message = match card.and_then(|name| cards.iter().find(|card| card.is(&name))) {
-            Some(card) => match card.standing {
+        // A slot that both APIs see means the one that is in use.
+        let named = cards
+            .iter()
+            .filter(|it| card.as_ref().is_some_and(|name| it.is(name)));
+        let message = match named.min_by_key(|card| card.left_out().is_some()) {
+            Some(card) => match &card.standing {
                 Standing::Unwanted(why) => format!(
                     "{} is left out, since {why}. Change that setting, and run `pilotlight reload`.",
                     card.id
                 ),
+                Standing::Spare(why) => format!("{} is left out: {why}.", card.id),
                 _ => return Ok(card.id),
             },
             None if self.search.roster().is_none() => {
                 "The search for GPUs is still under way. Ask again in a moment.".into()
             }
             None => {
-                let wanted = cards
-                    .iter()
-                    .filter(|card| !matches!(card.standing, Standing::Unwanted(_)));
+                let wanted = cards.iter().filter(|card| card.left_out().is_none());
                 let known = wanted.map(|card| card.id).chain([DeviceId::Cpu]);
                 let known = Vec::from_iter(known.map(String::from)).join(", ");
                 format!(

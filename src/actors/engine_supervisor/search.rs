@@ -3,21 +3,24 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use pilotlight_kernels::gpu::{Api, Card, Kind};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::losses::code_in;
 use super::{Message, State, now};
 use crate::actors::blocking::off_task;
-use crate::actors::{discovery, scheduler};
+use crate::actors::discovery::{self, Found, Known};
+use crate::actors::scheduler;
 use crate::api::{DeviceId, Happening};
 use crate::host::{ProvenCard, ProvenCards};
-use crate::policy::{Backoff, Findings, MOST_UNREAPED, Member, Roster, Standing};
+use crate::policy::{Backoff, MOST_UNREAPED, Member, Roster, Standing};
 
-const BLOCKED: &str = "The search for GPUs has stopped: two searches are stuck in the driver and cannot be ended. A card has probably fallen off the bus (Xid 79 in dmesg), so reboot.";
+const BLOCKED: &str = "The search for GPUs has stopped: two searches are stuck in the driver and cannot be ended. A card has probably fallen off the bus (see dmesg, where NVIDIA's driver calls that Xid 79), so reboot.";
 
 #[derive(Default)]
 pub struct Search {
     roster: Option<Roster>,
+    known: Known,
     under_way: bool,
     /// Another was asked for meanwhile, perhaps after a change that this one has missed.
     repeat: bool,
@@ -79,10 +82,11 @@ impl State {
         let (alive, reaped) = oneshot::channel();
         search.workers.push(reaped);
         (search.under_way, search.due) = (true, None);
+        let known = search.known.clone();
         let (config, myself) = (Arc::clone(&self.config), self.myself.clone());
         tokio::spawn(async move {
-            let (findings, file_trouble) = discovery::find(&config, alive).await;
-            let _ = myself.cast(Message::Found(Box::new(findings), file_trouble));
+            let found = discovery::find(&config, known, alive).await;
+            let _ = myself.cast(Message::Found(Box::new(found)));
         });
     }
 
@@ -92,7 +96,12 @@ impl State {
         self.myself.send_after(wait, || Message::SearchDue);
     }
 
-    pub(super) fn found(&mut self, findings: &Findings, file_trouble: Option<String>) {
+    pub(super) fn found(&mut self, found: Found) {
+        let Found {
+            roster,
+            speeds,
+            file_trouble,
+        } = found;
         self.search.under_way = false;
         // Deleting the file is how one card is forgotten, and the others should not go with it.
         for record in self
@@ -106,11 +115,8 @@ impl State {
         if file_trouble.is_some() || self.devices.keys().all(|id| !id.is_gpu()) {
             self.search.set_file_trouble(file_trouble);
         }
-        let earlier = self
-            .search
-            .roster()
-            .map_or(&[][..], |roster| &roster.listed);
-        let roster = Roster::new(&self.config.devices, findings, earlier);
+        self.search.known.speeds = speeds;
+        self.search.known.listed.clone_from(&roster.listed);
         let incomplete = roster.incomplete;
         self.adopt(roster);
         if std::mem::take(&mut self.search.repeat) {
@@ -131,11 +137,8 @@ impl State {
         for note in roster.notes.iter().filter(|it| !earlier.notes.contains(it)) {
             log::warn!("{note}");
         }
-        for note in roster
-            .hidden
-            .iter()
-            .filter(|it| !earlier.hidden.contains(it))
-        {
+        let told = Vec::from_iter(earlier.left_out());
+        for note in roster.left_out().filter(|it| !told.contains(it)) {
             log::info!("{note}");
         }
         // Only now, so that no plan is made before the scheduler knows which cards to wait for.
@@ -146,8 +149,14 @@ impl State {
 
     fn enrol(&mut self, member: &Member, changed: bool) {
         let Member { id, name, .. } = member;
+        let stood_down = self.devices.get(id).map(|record| record.stood_down);
         match &member.standing {
-            _ if self.devices.contains_key(id) => {}
+            Standing::Spare(why) if stood_down == Some(false) => self.stand_down(*id, why),
+            Standing::Usable(_) if stood_down == Some(true) => {
+                self.record(*id).stood_down = false;
+                self.announce_start(*id);
+            }
+            _ if stood_down.is_some() => {}
             Standing::Usable(card) => self.add(*id, Some(card.clone())),
             Standing::Unusable { reason, missed } => {
                 let is_news = match missed {
@@ -160,24 +169,37 @@ impl State {
                     log::warn!(device:% = id, error_code:% = code_in(reason); "{id} ({name}) is unavailable: {reason}.");
                 }
             }
-            Standing::Unwanted(reason) if changed => {
-                log::info!(device:% = id; "{id} ({name}) is left out: {reason}.");
-            }
-            Standing::Unwanted(_) => {}
+            Standing::Unwanted(_) | Standing::Spare(_) => {}
+        }
+    }
+
+    /// Vulkan stands in for CUDA on a card whose workers cannot start, until one does.
+    pub(super) fn set_failing(&mut self, id: DeviceId, failing: bool) {
+        let (Some(card), DeviceId::Cuda(_)) = (&self.devices[&id].card, id) else {
+            return;
+        };
+        let known = &mut self.search.known;
+        let is_twin = |other: &Card| other.api() == Api::Vulkan && other.pci == card.pci;
+        if known.failing.contains(&card.uuid) != failing && known.listed.iter().any(is_twin) {
+            known.failing.retain(|uuid| *uuid != card.uuid);
+            known.failing.extend(failing.then(|| card.uuid.clone()));
+            self.search_now();
         }
     }
 
     /// For a device that has passed its self-test.
     pub(super) fn remember(&self, id: DeviceId) {
-        let Some(card) = self.devices[&id].card.clone() else {
+        let card = self.devices[&id].card.clone();
+        let Some(card) = card.filter(|card| card.kind() != Kind::Software) else {
             return;
         };
         let card = ProvenCard {
+            api: card.api(),
             uuid: card.uuid,
             name: card.name,
             pci: card.pci,
             ordinal: card.ordinal,
-            mask: discovery::mask(),
+            mask: discovery::mask().filter(|_| id.api() == Some(Api::Cuda)),
         };
         let (file, myself) = (
             ProvenCards::new(self.config.state_dir()),

@@ -11,7 +11,7 @@ use super::{Kept, Message, State};
 use crate::actors::scheduler::{self, Survey};
 use crate::api::{Error, Layout};
 use crate::host::{self, Memory};
-use crate::policy::{Ceilings, Machine, Neighbour, Placement, Plan, Roster, Subject, place_among};
+use crate::policy::{Ceilings, Machine, Neighbour, Placement, Plan, Subject, place_among};
 use crate::state::ModelId;
 
 pub enum Errand {
@@ -123,8 +123,13 @@ impl State {
                 layout
             }
         };
-        let Roster { notes, hidden, .. } = &*survey.roster;
-        layout.reasons.extend(notes.iter().chain(hidden).cloned());
+        layout.reasons.extend(survey.roster.notes.iter().cloned());
+        let has_row = |sentence: &String| {
+            let mut rows = layout.devices.iter();
+            rows.any(|row| sentence.starts_with(&format!("{} ", row.id)))
+        };
+        let unmentioned = Vec::from_iter(survey.roster.left_out().filter(|it| !has_row(it)));
+        layout.reasons.extend(unmentioned);
         Ok(layout)
     }
 
@@ -153,7 +158,9 @@ impl State {
             gpus: survey.gpus.clone(),
             arrangement: survey.roster.arrangement,
             cpu_name: host::cpu_name(),
-            host_memory: Memory::read().available,
+            host_memory: Memory::read()
+                .available
+                .saturating_add_signed(survey.host_gain),
             cache_cap: self.wiring.cache_cap,
             cpu_fallback: self.wiring.config.devices.cpu_fallback,
             cpu_experts: self.wiring.config.devices.cpu_experts,

@@ -28,7 +28,7 @@ impl Devices {
 
     /// Gives the cards that were on the last roster, and are not on this one.
     pub fn enrol(&mut self, roster: Arc<Roster>) -> Vec<DeviceId> {
-        let wanted = |member: &&Member| !matches!(member.standing, Standing::Unwanted(_));
+        let wanted = |member: &&Member| member.left_out().is_none();
         let listed = |id: &DeviceId| {
             roster
                 .gpus
@@ -113,6 +113,7 @@ impl Devices {
         async move {
             let room = match (member.standing, down) {
                 (Standing::Unwanted(why), _) => Err(Absence::Unwanted(why.into())),
+                (Standing::Spare(why), _) => Err(Absence::Unwanted(why)),
                 (
                     Standing::Unusable {
                         reason,
@@ -125,9 +126,10 @@ impl Devices {
                 (Standing::Usable(card), None) => Ok(Room {
                     free: free.await.ok()?,
                     total: card.memory,
-                    bandwidth: card.bandwidth,
+                    bandwidth: Room::bandwidth_of(&card),
                     reserve: member.reserve,
                     layers: member.layers,
+                    own_memory: member.own_memory,
                 }),
             };
             let (id, name) = (member.id, member.name);

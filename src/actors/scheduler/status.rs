@@ -39,6 +39,12 @@ impl State {
             running,
             queued,
             tokens_per_second: None,
+            left_out: (self
+                .devices
+                .roster
+                .iter()
+                .flat_map(|roster| roster.left_out()))
+            .collect(),
             history: Vec::new(),
             version: env!("CARGO_PKG_VERSION").into(),
             uptime: None,

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 use super::{Message, State};
 use crate::actors::engine_supervisor;
-use crate::policy::{Gpu, Placement, Roster};
+use crate::policy::{Gpu, Placement, Roster, Standing};
 use crate::state::ModelId;
 
 /// Time for the news of a lost worker to arrive.
@@ -18,6 +18,8 @@ pub struct Survey {
     pub roster: Arc<Roster>,
     /// Their free memory is what the other models of `placements` leave to the one it is for.
     pub gpus: Vec<Gpu>,
+    /// What the same adds to the host's available memory, for cards that have the host's.
+    pub host_gain: i64,
     pub placements: BTreeMap<ModelId, Arc<Placement>>,
 }
 
@@ -45,7 +47,9 @@ impl State {
         let placements: BTreeMap<_, _> = models
             .filter_map(|(model, open)| Some((*model, open.placement.clone()?)))
             .collect();
-        let cards = roster.gpus.iter().map(|member| {
+        let members = roster.gpus.iter();
+        let members = members.filter(|member| !matches!(member.standing, Standing::Spare(_)));
+        let cards = members.map(|member| {
             // The subject may reuse what it holds. What another is yet to load is not to be had.
             let share = |own: bool, held: bool| -> u64 {
                 let counted = placements.iter().filter(|(model, _)| {
@@ -61,19 +65,22 @@ impl State {
         });
         let (cards, myself) = (cards.collect::<Vec<_>>(), self.myself.clone());
         tokio::spawn(async move {
-            let mut gpus = Vec::new();
+            let (mut gpus, mut host_gain) = (Vec::new(), 0);
             for (measuring, own, promised) in cards {
                 let Some(mut gpu) = measuring.await else {
                     return drop(myself.send_after(RETRY, move || Message::Survey(subject, reply)));
                 };
                 if let Ok(room) = &mut gpu.room {
-                    room.free = (room.free + own).saturating_sub(promised);
+                    room.free += own;
+                    host_gain += room.cost_to_host(own) as i64 - room.cost_to_host(promised) as i64;
+                    room.free = room.free.saturating_sub(promised);
                 }
                 gpus.push(gpu);
             }
             let _ = reply.send(Survey {
                 roster,
                 gpus,
+                host_gain,
                 placements,
             });
         });

@@ -1,6 +1,6 @@
 //! A plan's use of memory, and the reasons for it in words.
 
-use pilotlight_kernels::cuda;
+use pilotlight_kernels::gpu;
 
 use super::experts::host_scratch;
 use super::search::{has_seats, shape_for};
@@ -40,7 +40,7 @@ pub fn account(
     let why_cpu = account.why_cpu();
     let on_host = Sizes {
         weights: host.weights,
-        scratch: host.scratch,
+        scratch: host.scratch + account.shared().map(|(_, bytes)| bytes).sum::<u64>(),
         ..sizes
     };
     let reason = why_cpu.as_ref().map(|(reason, _)| reason.clone());
@@ -122,10 +122,10 @@ struct Account<'a> {
 }
 
 impl Account<'_> {
-    fn footprint(&self, device: DeviceId) -> Option<cuda::Footprint> {
+    fn footprint(&self, device: DeviceId) -> Option<gpu::Footprint> {
         let (_, cuts) = self.plan.stages.iter().find(|stage| stage.0 == device)?;
         let spec = self.plan.shape.spec(self.subject.program, cuts.clone());
-        Some(cuda::footprint(&spec))
+        Some(gpu::footprint(&spec))
     }
 
     /// The cards that could take part.
@@ -135,7 +135,15 @@ impl Account<'_> {
     }
 
     fn budget(&self, (id, room): (DeviceId, &Room)) -> u64 {
-        room.budget(self.subject.ceilings.of(id))
+        self.machine.budget(self.subject, id, room)
+    }
+
+    /// What cards take of the host's memory because they have none of their own.
+    fn shared(&self) -> impl Iterator<Item = (DeviceId, u64)> {
+        let costs = self
+            .rooms()
+            .filter_map(|(id, room)| Some((id, room.cost_to_host(self.footprint(id)?.device()))));
+        costs.filter(|(_, bytes)| *bytes > 0)
     }
 
     /// A card's weights pass through the page cache and need not stay; its pinned memory must,
@@ -150,10 +158,11 @@ impl Account<'_> {
         let cards = Vec::from_iter(self.rooms().filter_map(|(id, _)| self.footprint(id)));
         let experts: u64 = cards.iter().map(|card| card.host_experts).sum();
         let pinned: u64 = cards.iter().map(|card| card.host).sum();
+        let shared = self.shared().map(|(_, bytes)| bytes).sum();
         DeviceLayout {
             id: DeviceId::Cpu,
             name: self.machine.cpu_name.clone(),
-            free: Some(self.machine.host_memory),
+            free: Some(self.machine.host_memory.saturating_sub(shared)),
             weights: weight_bytes(program, ops) + experts,
             attention_state: sizes.state_for(self.tokens),
             scratch: buffers + dealt + pinned,
@@ -185,7 +194,7 @@ impl Account<'_> {
             }
         };
         let budget = Bytes(self.budget((gpu.id, room)));
-        if let Some(why) = cuda::unsupported(self.subject.program) {
+        if let Some(why) = gpu::unsupported(self.subject.program) {
             why
         } else if room.layers == Some(0) {
             "devices.use gives it no layers".into()
@@ -219,13 +228,18 @@ impl Account<'_> {
             _ if arrangement.cpu_stages.is_some() => {
                 "devices.use names only the CPU, so no GPU was looked for.".into()
             }
-            _ if gpus.is_empty() => "There is no NVIDIA card to use.".into(),
+            _ if gpus.is_empty() => "There is no GPU to use.".into(),
             _ if self.cpu_work().is_some() => return None,
             _ if arrangement.spread => "The layers go to the cards that devices.use names.".into(),
             [(device, _)] if self.rooms().count() > 1 => {
                 format!("The whole model fits on {device}, the fastest card with room for it.")
             }
             [(device, _)] => format!("The whole model fits on {device}."),
+            stages if self.shared().count() > 0 => format!(
+                "The cards with memory of their own have no room for all of the {} that the model needs, so {} share it.",
+                Bytes(self.needed_on_one_card(self.plan.shape.max_tokens)),
+                stages.len()
+            ),
             stages => format!(
                 "No one card has room for the {} that the model needs, and {} do.",
                 Bytes(self.needed_on_one_card(self.plan.shape.max_tokens)),
@@ -291,7 +305,7 @@ impl Account<'_> {
                 ));
             }
         }
-        if let Some(why) = cuda::unsupported(program) {
+        if let Some(why) = gpu::unsupported(program) {
             sentences.push(format!("No GPU can run it: {why}."));
         } else if self.rooms().count() > 0 {
             let needs = match self.cpu_layers_asked() + self.machine.experts_asked(program) {
@@ -319,7 +333,15 @@ impl Account<'_> {
             .rooms()
             .filter(|(id, _)| self.subject.ceilings.of(*id).is_some() && !self.plan.uses(*id));
         let sentences = Vec::from_iter(refusing.map(|(id, room)| {
-            format!("{id} is out of memory, though it reports {} free; see with nvidia-smi what holds it.", Bytes(room.free))
+            let tool = if matches!(id, DeviceId::Cuda(_)) {
+                "nvidia-smi"
+            } else {
+                "nvtop"
+            };
+            format!(
+                "{id} is out of memory, though it reports {} free; see with {tool} what holds it.",
+                Bytes(room.free)
+            )
         }));
         (missed && !sentences.is_empty()).then(|| sentences.join(" "))
     }
@@ -398,7 +420,12 @@ impl Account<'_> {
 
     /// What keeps a card's free memory from the model, beyond the usual margin.
     fn limits(&self) -> Vec<String> {
-        let mut limits = Vec::new();
+        let mut limits = Vec::from_iter(self.shared().map(|(id, bytes)| {
+            format!(
+                "{id} has the host's memory, so the plan takes {} of that for it.",
+                Bytes(bytes)
+            )
+        }));
         for (id, room) in self.rooms() {
             if room.reserve > 0 {
                 let reserve = Bytes(room.reserve);
@@ -441,6 +468,6 @@ impl Account<'_> {
             host_experts: self.machine.experts_asked(program),
             ..shape_for(program, self.tokens, step)
         };
-        cuda::footprint(&shape.spec(program, start.unwrap_or(0)..end)).device()
+        gpu::footprint(&shape.spec(program, start.unwrap_or(0)..end)).device()
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pilotlight_kernels::{Program, cuda};
+use pilotlight_kernels::{Program, gpu};
 
 use super::{Shape, layers_in};
 use crate::api::DeviceId;
@@ -18,6 +18,8 @@ pub struct Bin {
     pub budget: u64,
     pub bandwidth: u64,
     pub most_layers: Option<usize>,
+    /// Its memory is the host's.
+    pub shared: bool,
 }
 
 #[derive(Clone)]
@@ -29,7 +31,7 @@ pub struct Packer<'a> {
 
 impl Packer<'_> {
     pub fn bytes(&self, cuts: Range<usize>, shape: Shape) -> u64 {
-        cuda::footprint(&shape.spec(self.program, cuts)).device()
+        gpu::footprint(&shape.spec(self.program, cuts)).device()
     }
 
     pub fn layers(&self, stages: &Stages) -> usize {

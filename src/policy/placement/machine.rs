@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use pilotlight_kernels::Program;
+use pilotlight_kernels::gpu::{Card, Kind};
 
 use super::experts::expert_layers;
+use super::{Sizes, Subject};
 use crate::api::DeviceId;
 use crate::policy::Arrangement;
 
@@ -48,6 +50,8 @@ pub struct Room {
     pub reserve: u64,
     /// The layers that the config gives it.
     pub layers: Option<usize>,
+    /// If its memory is the host's: the bytes of it that the firmware has set aside, and so are not.
+    pub own_memory: Option<u64>,
 }
 
 /// Why a card takes no part.
@@ -76,6 +80,30 @@ impl Machine {
         self.running.clamp(1, ENOUGH_SEATS)
     }
 
+    /// The same with no room on the cards that have the host's memory, unless none has any.
+    pub(super) fn without_shared(&self) -> Option<Self> {
+        let mut machine = self.clone();
+        let rooms = machine
+            .gpus
+            .iter_mut()
+            .filter_map(|gpu| gpu.room.as_mut().ok());
+        let shared = rooms.filter(|room| room.own_memory.is_some());
+        let taken: u64 = shared.map(|room| std::mem::take(&mut room.free)).sum();
+        (taken > 0).then_some(machine)
+    }
+
+    /// The most that a model's stage may take of a card. One that has the host's memory leaves room
+    /// there for the host's own copy of the attention state, and for the programs that run.
+    pub(super) fn budget(&self, subject: &Subject, id: DeviceId, room: &Room) -> u64 {
+        let budget = room.budget(subject.ceilings.of(id));
+        if room.own_memory.is_none() {
+            return budget;
+        }
+        let sizes = Sizes::of(subject.program);
+        let kept = sizes.scratch + sizes.state_for(subject.lowest_context()) + room.margin();
+        budget.min(room.own_free() + self.host_memory.saturating_sub(kept))
+    }
+
     /// The layers of a model whose experts the config leaves to the CPU.
     pub(super) fn experts_asked(&self, program: &Program) -> usize {
         self.cpu_experts.unwrap_or(0).min(expert_layers(program))
@@ -83,6 +111,32 @@ impl Machine {
 }
 
 impl Room {
+    /// Vulkan does not say, so a card's memory has to stand for it: from an RX 580 to an RX 7900 XTX,
+    /// a card reads all of it 24 to 40 times a second. Of cards with as much, the larger chip wins.
+    pub fn bandwidth_of(card: &Card) -> u64 {
+        const GIB: u64 = 1 << 30;
+        match card.kind() {
+            _ if card.bandwidth > 0 => card.bandwidth,
+            Kind::Discrete => {
+                32 * ((card.memory + GIB / 2) / GIB * GIB) + u64::from(card.multiprocessors)
+            }
+            Kind::Integrated => 1,
+            Kind::Software => 0,
+        }
+    }
+
+    /// What taking this much of it would take of the host's memory.
+    pub fn cost_to_host(&self, bytes: u64) -> u64 {
+        self.own_memory
+            .map_or(0, |_| bytes.saturating_sub(self.own_free()))
+    }
+
+    /// The driver fills what has been set aside first.
+    pub(super) fn own_free(&self) -> u64 {
+        let taken = self.total.saturating_sub(self.free);
+        self.own_memory.unwrap_or(0).saturating_sub(taken)
+    }
+
     /// What is left to the driver, for graphs, compiled code and its rounding of allocations, and
     /// to a desktop that grows.
     pub fn margin(&self) -> u64 {

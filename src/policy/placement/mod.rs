@@ -237,6 +237,10 @@ fn place(subject: &Subject, machine: &Machine) -> Result<Placement, Shortage> {
         let (plan, context) = search::best_plan(&shorter, machine, Host::Tight);
         placement = explain::account(subject, machine, plan, context);
     }
+    // A GPU that has the host's memory needs more of it than the CPU does.
+    if let (Err(_), Some(machine)) = (&placement, machine.without_shared()) {
+        return place(subject, &machine);
+    }
     let lacks_card = machine
         .gpus
         .iter()

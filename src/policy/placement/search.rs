@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use pilotlight_kernels::{PAGE_TOKENS, Program, cuda};
+use pilotlight_kernels::{PAGE_TOKENS, Program, gpu};
 
 use super::experts::expert_layers;
 use super::fill::{Bin, Packer, Stages, largest};
@@ -28,7 +28,10 @@ pub enum Host {
 /// The plan, and its context in tokens.
 pub fn best_plan(subject: &Subject, machine: &Machine, host: Host) -> (Plan, usize) {
     let whole = subject.program.whole();
-    let on_cards = Search::new(subject, machine).and_then(|search| search.run(host));
+    let on_cards = Search::new(subject, machine).and_then(|search| {
+        let without_shared = || search.without_shared()?.run_for_all(host);
+        without_shared().or_else(|| search.run(host))
+    });
     let (stages, shape, context) = match on_cards {
         Some((mut stages, shape, context)) => {
             let start = stages.first().map_or(0, |(_, cuts)| cuts.start);
@@ -93,7 +96,8 @@ impl<'a> Search<'a> {
             let room = gpu.room.as_ref().ok()?;
             Some(Bin {
                 id: gpu.id,
-                budget: room.budget(subject.ceilings.of(gpu.id)),
+                budget: machine.budget(subject, gpu.id, room),
+                shared: room.own_memory.is_some(),
                 bandwidth: room.bandwidth,
                 most_layers: room.layers,
             })
@@ -108,13 +112,30 @@ impl<'a> Search<'a> {
         let cuts = start..program.whole().end;
         let allowed = bins.iter().map(|bin| bin.most_layers.unwrap_or(usize::MAX));
         let goal = layers_in(program, &cuts).min(allowed.fold(0, usize::saturating_add));
-        (goal > 0 && cuda::unsupported(program).is_none()).then_some(Self {
+        (goal > 0 && gpu::unsupported(program).is_none()).then_some(Self {
             subject,
             machine,
             packer: Packer { program, cuts },
             bins,
             goal,
         })
+    }
+
+    /// An integrated GPU beside cards of their own is little faster than the CPU, so unless it is
+    /// named it gets only what they cannot hold. Nothing, if there are not both kinds.
+    fn without_shared(&self) -> Option<Self> {
+        let bins = Vec::from_iter(self.bins.iter().filter(|bin| !bin.shared).copied());
+        let has_both = (1..self.bins.len()).contains(&bins.len());
+        (has_both && !self.machine.arrangement.spread).then(|| Self {
+            bins,
+            packer: self.packer.clone(),
+            ..*self
+        })
+    }
+
+    fn run_for_all(&self, host: Host) -> Option<(Stages, Shape, usize)> {
+        self.run(host)
+            .filter(|(stages, ..)| self.packer.layers(stages) == self.goal)
     }
 
     /// The cards' stages, if they can have any.
@@ -242,6 +263,9 @@ impl<'a> Search<'a> {
         if self.machine.arrangement.spread {
             return self.packer.spread(&self.bins, shape);
         }
+        if self.without_shared().is_some() {
+            return self.packer.fill(&self.bins, shape);
+        }
         let mut bins = self.fewest_cards(shape);
         let fastest = bins.iter().map(|bin| bin.bandwidth).max().unwrap_or(0);
         let alike = bins.iter().all(|bin| bin.bandwidth >= fastest / 10 * 9);
@@ -324,7 +348,17 @@ impl<'a> Search<'a> {
     /// a request waits however short it is.
     fn with_more_room(&self, stages: &Stages, least: Shape) -> Shape {
         let on_host = Sizes::of(self.subject.program).pages_within(self.machine.cache_cap);
-        let most_pages = (least.max_pages * MOST_CONTEXTS).min(on_host);
+        // The host has those pages already, and would only hold them twice.
+        let mut used = self
+            .bins
+            .iter()
+            .filter(|bin| stages.iter().any(|it| it.0 == bin.id));
+        let contexts = if used.any(|bin| bin.shared) {
+            1
+        } else {
+            MOST_CONTEXTS
+        };
+        let most_pages = (least.max_pages * contexts).min(on_host);
         let affordable = |shape: Shape| {
             stages.iter().all(|(device, cuts)| {
                 let bytes = |shape| self.packer.bytes(cuts.clone(), shape);

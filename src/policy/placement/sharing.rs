@@ -31,6 +31,7 @@ pub fn place_among(
             for gpu in &mut machine.gpus {
                 if let Ok(room) = &mut gpu.room {
                     room.free += placement.holds(gpu.id);
+                    machine.host_memory += room.cost_to_host(placement.holds(gpu.id));
                 }
             }
         }

@@ -1,14 +1,17 @@
 //! Which GPUs the daemon has: what was found, against what the config asks for.
 
+mod cuda;
 mod findings;
+mod vulkan;
 
-use pilotlight_kernels::cuda::Card;
+use pilotlight_kernels::gpu::{Api, Card, Kind};
 
 use crate::api::DeviceId;
 use crate::config::{CardName, Choice, Devices, PciAddress};
 use crate::host::ProvenCard;
-use findings::NO_DEVICE;
+pub use cuda::CudaFindings;
 pub use findings::{Findings, SearchError};
+pub use vulkan::{Hiding, VulkanFindings};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roster {
@@ -17,10 +20,13 @@ pub struct Roster {
     pub arrangement: Arrangement,
     /// Settings that had no effect.
     pub notes: Vec<String>,
-    /// A sentence for each card that the environment hides.
+    /// A sentence for each card that has no id: the environment hides it, or it is out of reach and
+    /// no great loss.
     pub hidden: Vec<String>,
-    /// Every card that the driver has listed in any search, with the number of its id.
+    /// Every card that a driver has listed in any search, with the number of its id.
     pub listed: Vec<Card>,
+    /// The integrated GPUs that count as usable only because they have not been timed yet.
+    pub untimed: Vec<Card>,
     /// A card is missed that another search may find.
     pub incomplete: bool,
 }
@@ -46,6 +52,8 @@ pub struct Member {
     pub reserve: u64,
     /// The layers that the config gives it.
     pub layers: Option<usize>,
+    /// If its memory is the host's: the bytes of it that the firmware has set aside, and so are not.
+    pub own_memory: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +66,8 @@ pub enum Standing {
     },
     /// The config leaves it out.
     Unwanted(&'static str),
+    /// There is a better way to do its work, so plans do not even mention it.
+    Spare(String),
 }
 
 impl Roster {
@@ -73,11 +83,12 @@ impl Roster {
             listed: findings.listed_with(earlier),
             ..Self::default()
         };
-        roster.enrol(findings);
+        roster.enrol_cuda(findings);
+        roster.enrol_vulkan(devices, findings);
         roster.choose(&devices.r#use, findings);
         for name in &devices.exclude {
             for member in roster.named(name, "devices.exclude") {
-                member.standing = Standing::Unwanted("devices.exclude names it");
+                member.leave_out("devices.exclude names it");
             }
         }
         // A card's own figure beats the one for all, wherever it stands.
@@ -93,183 +104,196 @@ impl Roster {
             }
         }
         let is_awaited = |member: &Member| {
-            let is_listed = |card: &Card| DeviceId::Cuda(card.ordinal) == member.id;
             matches!(member.standing, Standing::Unusable { missed: true, .. })
-                && !roster.listed.iter().any(is_listed)
+                && !roster.lists(member.id)
         };
         roster.incomplete |= roster.gpus.iter().any(is_awaited);
+        roster.untimed.retain(|card| {
+            let mut members = roster.gpus.iter();
+            members.any(|gpu| gpu.id == DeviceId::of(card) && gpu.is_usable())
+        });
         roster
     }
 
-    /// The cards that the driver lists, and then those that it should have.
-    fn enrol(&mut self, findings: &Findings) {
-        let listed = self.listed.clone();
-        for card in &listed {
-            let standing = match card.supported() {
-                Ok(()) => Standing::Usable(card.clone()),
-                Err(error) => unusable(error, false),
-            };
-            let member = self.add(Some(card.ordinal), &card.name, standing);
-            (member.uuid, member.pci) = (Some(card.uuid.clone()), Some(card.pci.clone()));
-        }
-        let is_absent = |card: &&ProvenCard| {
-            // A card that is new here has replaced the one that had its slot.
-            let is_new = |other: &Card| findings.proven.iter().all(|it| it.uuid != other.uuid);
-            let stands_for = |other: &Card| {
-                other.uuid == card.uuid || same_slot(&other.pci, &card.pci) && is_new(other)
-            };
-            !listed.iter().any(stands_for) && !findings.hides(card)
+    fn add_listed(&mut self, card: &Card, findings: &Findings) -> &mut Member {
+        let standing = match card.supported() {
+            Ok(()) => Standing::Usable(card.clone()),
+            Err(error) => unusable(error, false),
         };
-        for card in findings.proven.iter().filter(is_absent) {
-            self.add_proven(card, findings);
-        }
-        for card in &findings.bus {
-            let mut slots = self.gpus.iter().filter_map(|member| member.pci.as_ref());
-            if slots.any(|slot| same_slot(slot, &card.address)) {
-                continue;
-            }
-            if findings.mask.is_some() {
-                self.hidden.push(format!(
-                    "The NVIDIA card at {} is left out, since CUDA_VISIBLE_DEVICES is set and the driver does not list it.",
-                    card.address
-                ));
-            } else {
-                let standing = findings.standing_of_unlisted(card);
-                self.add(None, "NVIDIA card", standing).pci = Some(card.address.clone());
-            }
-        }
-        match &findings.cards {
-            _ if !self.gpus.is_empty() => {}
-            Err(error @ SearchError::Worker(_)) => {
-                self.notes
-                    .push(format!("No NVIDIA card is known: {error}."));
-                self.incomplete = true;
-            }
-            // A driver that is there and broken is a sign of a card, where the bus cannot be seen.
-            Err(error) if !error.means_no_card() => {
-                let reason = findings.explain(None).unwrap_or_else(|| error.to_string());
-                self.add(None, "NVIDIA card", unusable(reason, true));
-            }
-            _ => {}
-        }
+        let member = self.add(DeviceId::of(card), &card.name, standing);
+        member.uuid = Some(card.uuid.clone());
+        member.pci = Some(card.pci.clone()).filter(|pci| !pci.is_empty());
+        let on_bus = findings
+            .bus
+            .iter()
+            .find(|it| same_slot(&it.address, &card.pci));
+        member.own_memory =
+            (card.kind() != Kind::Discrete).then(|| on_bus.map_or(0, |it| it.own_memory));
+        member
     }
 
-    /// Stands in for a card that has worked here, and that the driver does not list.
-    fn add_proven(&mut self, card: &ProvenCard, findings: &Findings) {
-        let ordinal = self.free_ordinal(card.ordinal);
-        let is_vacant = !self.listed.iter().any(|it| same_slot(&it.pci, &card.pci));
-        let mut bus = findings.bus.iter().filter(|_| is_vacant);
-        let on_bus = bus.find(|it| same_slot(&it.address, &card.pci));
-        let why = match (
-            on_bus.map(|it| findings.standing_of_unlisted(it)),
-            &findings.cards,
-        ) {
-            (Some(Standing::Unusable { reason, .. }), _) => reason,
-            (_, Err(error)) if !error.means_no_card() => {
-                findings.explain(None).unwrap_or_else(|| error.to_string())
-            }
-            _ => "the driver does not list it; look for it with `nvidia-smi` and `lspci`".into(),
-        };
-        let (id, file) = (DeviceId::Cuda(ordinal), findings.proven_file.display());
+    /// Stands in for a card that has worked here, and that its driver does not list.
+    fn add_proven(&mut self, card: &ProvenCard, why: &str, findings: &Findings) {
+        let id = self.free_id(card.api, card.ordinal);
         let reason = format!(
-            "{}. It has worked here before; if it is gone for good, delete {file} and run `pilotlight restart {id}`",
-            why.trim_end_matches('.')
+            "{}. It has worked here before; if it is gone for good, delete {} and run `pilotlight restart {id}`",
+            why.trim_end_matches('.'),
+            findings.proven_file.display()
         );
-        let member = self.add(Some(ordinal), &card.name, unusable(reason, true));
+        let is_vacant = self.is_vacant(card);
+        let member = self.add(id, &card.name, unusable(reason, true));
         member.uuid = Some(card.uuid.clone());
-        member.pci = is_vacant.then(|| card.pci.clone());
+        member.pci = Some(card.pci.clone()).filter(|pci| is_vacant && !pci.is_empty());
+    }
+
+    /// Whether its API lists no other card in its slot.
+    fn is_vacant(&self, card: &ProvenCard) -> bool {
+        let mut listed = self.listed.iter().filter(|it| it.api() == card.api);
+        !listed.any(|it| same_slot(&it.pci, &card.pci))
     }
 
     fn choose(&mut self, choices: &[Choice], findings: &Findings) {
-        let mut order = Vec::new();
+        let (mut order, mut open) = (Vec::new(), Vec::new());
         for choice in choices {
             match choice {
                 Choice::Cpu(layers) => self.arrangement.cpu_layers = layers.unwrap_or(0),
                 Choice::Card(name, layers) => {
-                    let index = self.gpus.iter().position(|member| member.is(name));
-                    let member = match index {
+                    let member = match self.position(name) {
                         Some(index) => &mut self.gpus[index],
-                        None => self.add_absent(Some(name), findings),
+                        None => self.add_absent(name, findings),
                     };
                     member.layers = *layers;
                     member.miss();
                     order.push(member.id);
                 }
-                Choice::AnyCard if self.gpus.is_empty() => _ = self.add_absent(None, findings),
-                Choice::AnyCard if !self.gpus.iter().any(Member::is_usable) => {
-                    self.gpus.iter_mut().for_each(Member::miss);
+                Choice::AnyCard(api) => {
+                    self.expect_any(*api, findings);
+                    open.extend(
+                        Api::ALL
+                            .into_iter()
+                            .filter(|it| api.is_none_or(|api| api == *it)),
+                    );
                 }
-                Choice::AnyCard => {}
             }
         }
         self.arrangement.spread = !order.is_empty();
         let place = |member: &Member| order.iter().position(|id| *id == member.id);
         self.gpus
             .sort_by_key(|member| (place(member).unwrap_or(usize::MAX), member.id));
-        if self.arrangement.spread && !choices.contains(&Choice::AnyCard) {
-            for member in self.gpus.iter_mut().filter(|gpu| place(gpu).is_none()) {
-                member.standing = Standing::Unwanted("devices.use does not name it");
+        if order.is_empty() && open.is_empty() {
+            return;
+        }
+        for member in self.gpus.iter_mut().filter(|gpu| place(gpu).is_none()) {
+            if !open.iter().any(|api| member.id.api() == Some(*api)) {
+                member.leave_out("devices.use does not name it");
             }
         }
     }
 
-    /// Stands in for a card that the config asks for, so that the status has a place to say so.
-    fn add_absent(&mut self, name: Option<&CardName>, findings: &Findings) -> &mut Member {
-        let check = match findings.mask.is_some() {
-            true => "devices.use and CUDA_VISIBLE_DEVICES",
-            false => "devices.use against `nvidia-smi -L`",
-        };
-        let reason = match &findings.cards {
-            Ok(cards) if !cards.is_empty() => {
-                let ids = self.listed.iter().map(|card| DeviceId::Cuda(card.ordinal));
-                let ids: Vec<_> = ids.map(String::from).collect();
-                let ids = ids.join(", ");
-                format!("there is no such card: the driver lists {ids}; check {check}")
-            }
-            Err(SearchError::Driver(error)) if error.code() != Some(NO_DEVICE) => {
-                findings.explain(None).unwrap_or_else(|| error.to_string())
-            }
-            Err(error @ SearchError::Worker(_)) => error.to_string(),
-            _ => findings
-                .explain(None)
-                .unwrap_or_else(|| format!("the driver lists no card; check {check}")),
-        };
-        let (ordinal, name) = match name {
-            Some(CardName::Ordinal(ordinal)) => (Some(*ordinal), "not found".into()),
-            Some(name) => (None, format!("{name}, not found")),
-            None => (None, "not found".into()),
-        };
-        self.add(ordinal, &name, unusable(reason, true))
+    /// A slot that both APIs see means the one that can use it, and CUDA if both can.
+    fn position(&self, name: &CardName) -> Option<usize> {
+        let named = (0..self.gpus.len()).filter(|index| self.gpus[*index].is(name));
+        named.min_by_key(|index| !self.gpus[*index].is_usable())
     }
 
-    /// A card that the driver gave no number gets the next one.
-    fn add(&mut self, ordinal: Option<u32>, name: &str, standing: Standing) -> &mut Member {
-        let ordinal = ordinal.unwrap_or_else(|| self.free_ordinal(0));
+    /// The config asks for some card of this API, or of any.
+    fn expect_any(&mut self, api: Option<Api>, findings: &Findings) {
+        let suits = |member: &Member| api.is_none() || member.id.api() == api;
+        // One of CUDA's may be one of Vulkan's too.
+        let has_twin = |member: &Member| {
+            let mut usable = self.gpus.iter().filter(|other| other.is_usable());
+            usable.any(|other| member.pci.as_ref().is_some_and(|pci| other.is_in(pci)))
+        };
+        if self
+            .gpus
+            .iter()
+            .any(|gpu| suits(gpu) && (gpu.is_usable() || gpu.left_out().is_some() && has_twin(gpu)))
+        {
+            return;
+        }
+        let is_candidate = |member: &Member| suits(member) && member.left_out().is_none();
+        if self.gpus.iter().any(is_candidate) {
+            return self
+                .gpus
+                .iter_mut()
+                .filter(|it| suits(it))
+                .for_each(Member::miss);
+        }
+        let api = api.unwrap_or_else(|| findings.likeliest_api());
+        let reason = self.why_absent(api, findings);
+        self.add(self.free_id(api, 0), "not found", unusable(reason, true));
+    }
+
+    /// Stands in for a card that the config asks for, so that the status has a place to say so.
+    fn add_absent(&mut self, name: &CardName, findings: &Findings) -> &mut Member {
+        let (id, name) = match name {
+            CardName::Id(id) => (*id, "not found".into()),
+            name => (
+                self.free_id(findings.likeliest_api(), 0),
+                format!("{name}, not found"),
+            ),
+        };
+        let reason = self.why_absent(id.api().unwrap_or(Api::Cuda), findings);
+        self.add(id, &name, unusable(reason, true))
+    }
+
+    fn why_absent(&self, api: Api, findings: &Findings) -> String {
+        let ids = |own: bool| {
+            let members = self.gpus.iter().filter(|gpu| gpu.uuid.is_some());
+            let members = members.filter(|gpu| (gpu.id.api() == Some(api)) == own);
+            let members = members.filter(|gpu| own || gpu.is_usable());
+            let listed = members.filter(|gpu| self.lists(gpu.id));
+            Vec::from_iter(listed.map(|gpu| gpu.id.to_string())).join(", ")
+        };
+        let reason = match api {
+            Api::Cuda => findings.cuda.why_absent(&ids(true)),
+            Api::Vulkan => findings.vulkan.why_absent(&ids(true)),
+        };
+        match ids(false) {
+            none if none.is_empty() => reason,
+            others => format!(
+                "{}. This machine has {others}",
+                reason.trim_end_matches('.')
+            ),
+        }
+    }
+
+    fn lists(&self, id: DeviceId) -> bool {
+        self.listed.iter().any(|card| DeviceId::of(card) == id)
+    }
+
+    fn add(&mut self, id: DeviceId, name: &str, standing: Standing) -> &mut Member {
         let index = self.gpus.len();
         self.gpus.push(Member {
-            id: DeviceId::Cuda(ordinal),
+            id,
             name: name.to_owned(),
             uuid: None,
             pci: None,
             standing,
             reserve: 0,
             layers: None,
+            own_memory: None,
         });
         &mut self.gpus[index]
     }
 
-    /// `wanted`, or else the first that no card has.
-    fn free_ordinal(&self, wanted: u32) -> u32 {
-        let is_free = |ordinal: &u32| {
-            self.gpus
-                .iter()
-                .all(|gpu| gpu.id != DeviceId::Cuda(*ordinal))
-        };
-        [wanted]
+    /// With the number `wanted`, or else the first that no card of this API has.
+    fn free_id(&self, api: Api, wanted: u32) -> DeviceId {
+        let mut ids = [wanted]
             .into_iter()
             .chain(0..)
-            .find(is_free)
-            .unwrap_or_default()
+            .map(|it| DeviceId::new(api, it));
+        let free = ids.find(|id| self.gpus.iter().all(|gpu| gpu.id != *id));
+        free.unwrap_or(DeviceId::new(api, wanted))
+    }
+
+    /// A sentence for each GPU that the daemon does not even try to use.
+    pub fn left_out(&self) -> impl Iterator<Item = String> {
+        let members = self.gpus.iter().filter_map(|gpu| {
+            let Member { id, name, .. } = gpu;
+            Some(format!("{id} ({name}) is left out: {}.", gpu.left_out()?))
+        });
+        members.chain(self.hidden.iter().cloned())
     }
 
     fn named(&mut self, name: &CardName, key: &str) -> Vec<&mut Member> {
@@ -291,6 +315,25 @@ impl Member {
         name.names(self.id, self.uuid.as_deref(), self.pci.as_deref())
     }
 
+    fn is_in(&self, slot: &str) -> bool {
+        self.pci.as_ref().is_some_and(|own| same_slot(own, slot))
+    }
+
+    /// Why it is, if it is.
+    pub fn left_out(&self) -> Option<&str> {
+        match &self.standing {
+            Standing::Unwanted(why) => Some(why),
+            Standing::Spare(why) => Some(why),
+            Standing::Usable(_) | Standing::Unusable { .. } => None,
+        }
+    }
+
+    fn leave_out(&mut self, why: &'static str) {
+        if !matches!(self.standing, Standing::Spare(_)) {
+            self.standing = Standing::Unwanted(why);
+        }
+    }
+
     fn miss(&mut self) {
         if let Standing::Unusable { missed, .. } = &mut self.standing {
             *missed = true;
@@ -304,7 +347,7 @@ fn unusable(reason: impl ToString, missed: bool) -> Standing {
 }
 
 fn same_slot(one: &str, other: &str) -> bool {
-    PciAddress::parse(one) == PciAddress::parse(other)
+    PciAddress::parse(one).is_some_and(|one| Some(one) == PciAddress::parse(other))
 }
 
 #[cfg(test)]

@@ -21,4 +21,5 @@ mod speculation;
 mod supervision;
 mod unusable;
 mod warm_start;
+mod with_vulkan;
 mod wrong_numbers;

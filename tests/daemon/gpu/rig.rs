@@ -11,6 +11,8 @@ use crate::reference::{logprobs, mean_error};
 use crate::tiny::{Tiny, tokens_of};
 
 const SIMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda-sim/run");
+const SHIM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vulkan-shim/run");
+const VULKAN: &str = "PILOTLIGHT_TEST_VULKAN";
 /// The simulator does in seconds what a card does in microseconds.
 const CONFIG: &str = "model = 'tiny.gguf'\ncpu.threads = 1\nworker.patience = 170";
 const MIB: f64 = (1 << 20) as f64;
@@ -18,6 +20,8 @@ const MIB: f64 = (1 << 20) as f64;
 pub struct Rig {
     pub home: Home,
     options: Vec<String>,
+    /// The shim's, if the machine has Vulkan too.
+    vulkan: Option<Vec<String>>,
 }
 
 impl Rig {
@@ -42,6 +46,7 @@ impl Rig {
         Self {
             home,
             options: options.map(String::from).into(),
+            vulkan: None,
         }
     }
 
@@ -50,9 +55,27 @@ impl Rig {
         self
     }
 
+    /// With lavapipe, and these options for `tests/vulkan-shim/run`.
+    pub fn with_vulkan(mut self, options: &[&str]) -> Self {
+        let all = self.vulkan.get_or_insert_default();
+        all.extend(options.iter().map(ToString::to_string));
+        self
+    }
+
     pub fn command(&self, words: &[&str]) -> Command {
         let mut command = self.home.command(SIMULATOR);
-        command.args(&self.options).arg("--").args(words);
+        command.args(&self.options).arg("--");
+        if let Some(options) = &self.vulkan {
+            command
+                .args([SHIM, "--faults", "."])
+                .args(options)
+                .arg("--");
+            command.env(
+                VULKAN,
+                std::env::var_os(VULKAN).expect("tests/run sets this"),
+            );
+        }
+        command.args(words);
         // While this is set, real cards on the PCI bus are taken to be hidden on purpose.
         command.env("CUDA_VISIBLE_DEVICES", "0,1,2,3");
         command

@@ -70,7 +70,9 @@ impl Machine {
         machine.hub.state().repo = Some("unsloth/Qwen3.5-4B-GGUF");
         // A card of the host's would show on the container's PCI bus.
         let url = &machine.hub.url;
-        let variables = format!("Environment=HF_ENDPOINT={url} CUDA_VISIBLE_DEVICES=");
+        let variables = format!(
+            "Environment=HF_ENDPOINT={url} CUDA_VISIBLE_DEVICES= VK_LOADER_DRIVERS_DISABLE=*"
+        );
         machine.drop_in("base", &variables);
         machine.write("/srv/tiny.gguf", Tiny::reciting(ANSWER).bytes());
         machine.run("useradd -m member && useradd -m outsider");
@@ -119,6 +121,7 @@ impl Machine {
         command.args([
             "PATH=/usr/sbin:/usr/bin:/sbin:/bin",
             "CUDA_VISIBLE_DEVICES=",
+            "VK_LOADER_DRIVERS_DISABLE=*",
         ]);
         // Whichever process pulls, it asks no other Hub.
         command.arg(format!("HF_ENDPOINT={}", self.hub.url));

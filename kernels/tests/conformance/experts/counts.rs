@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use pilotlight_kernels::{Format, StageSpec, cuda};
+use pilotlight_kernels::{Format, StageSpec, gpu};
 use serde_json::Value;
 
 use super::benches::{Mixture, experts_of};
@@ -92,7 +92,7 @@ fn generation_reads_only_the_chosen_experts_and_waits_once_for_each_layer_on_the
 fn experts_on_the_host_take_none_of_the_cards_memory() {
     let program = Arc::new(SPARSE.bench().program);
     let footprint = |cuts, host_experts| {
-        cuda::footprint(&StageSpec {
+        gpu::footprint(&StageSpec {
             program: Arc::clone(&program),
             cuts,
             max_tokens: 16,

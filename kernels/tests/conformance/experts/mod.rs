@@ -6,7 +6,7 @@ pub mod reference;
 mod suite;
 
 use benches::{Mixture, experts_of};
-use pilotlight_kernels::{Op, cuda};
+use pilotlight_kernels::{Op, gpu};
 
 use crate::backends::cpus;
 use crate::pipeline::Sequence;
@@ -72,7 +72,7 @@ fn cards_refuse_more_experts_than_they_can_route() {
             chosen,
             ..Mixture::FLOATS
         };
-        let why = cuda::unsupported(&mixture.bench().program);
+        let why = gpu::unsupported(&mixture.bench().program);
         assert_eq!(why.is_none(), taken);
         assert!(why.is_none_or(|why| why.contains(&format!("{chosen} of {experts} experts"))));
     }

@@ -161,7 +161,7 @@ fn trials_of_recurrence_pass_with_a_wide_margin() {
         for family in [32, 64, 96, 128].map(Family::Recurrence) {
             for batches in [Batches::Small, Batches::Large] {
                 let mut trial = Trial::new(family, batches, &*backend, &*portable).unwrap();
-                let (share, bytes) = (trial.run().unwrap(), cuda::footprint(trial.spec()).device());
+                let (share, bytes) = (trial.run().unwrap(), gpu::footprint(trial.spec()).device());
                 println!(
                     "{name}, {family}, {batches:?}: {share:.4} of the tolerance, {bytes} bytes"
                 );

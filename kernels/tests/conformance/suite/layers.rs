@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pilotlight_kernels::{Fault, Format, PAGE_TOKENS, PageId, StageSpec, cuda};
+use pilotlight_kernels::{Fault, Format, PAGE_TOKENS, PageId, StageSpec, gpu};
 
 use super::{
     BYTES, EXACT, Known, LONG, assert_close, check, check_nan_in_each_tensor, halves, step,
@@ -225,7 +225,7 @@ fn a_card_holds_only_the_windows_of_a_sliding_layer_and_no_table() {
     let program = Arc::new(both_kinds(128).program);
     let footprint = |cuts, seats, max_pages| {
         let program = Arc::clone(&program);
-        cuda::footprint(&StageSpec {
+        gpu::footprint(&StageSpec {
             program,
             cuts,
             max_tokens: 64,

@@ -67,7 +67,7 @@ fn the_hosts_scratch_grows_with_the_step() {
     let dealt = 512 * 8 * (2048 + 512) * 6;
     assert_eq!(
         placement.layout.devices[1].scratch,
-        cuda::footprint(&spec).host + dealt
+        gpu::footprint(&spec).host + dealt
     );
 }
 

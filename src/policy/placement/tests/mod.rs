@@ -4,8 +4,9 @@ mod families;
 mod mixtures;
 mod models;
 mod released;
+mod vulkan;
 
-use pilotlight_kernels::{PAGE_TOKENS, cuda};
+use pilotlight_kernels::{PAGE_TOKENS, gpu};
 
 use super::*;
 use crate::api::Bytes;
@@ -32,6 +33,7 @@ fn machine(cards: &[Card]) -> Machine {
             bandwidth: *bandwidth,
             reserve: 0,
             layers: None,
+            own_memory: None,
         }),
     };
     Machine {
@@ -124,13 +126,13 @@ impl Model {
     }
 
     fn bytes(&self, shape: Shape, cuts: &Range<usize>) -> u64 {
-        cuda::footprint(&shape.spec(&self.program, cuts.clone())).device()
+        gpu::footprint(&shape.spec(&self.program, cuts.clone())).device()
     }
 
     fn budgets(&self, machine: &Machine) -> Vec<(DeviceId, u64)> {
         let budget = |gpu: &Gpu| {
             let room = gpu.room.as_ref().ok()?;
-            Some((gpu.id, room.budget(self.ceilings.of(gpu.id))))
+            Some((gpu.id, machine.budget(&self.subject(), gpu.id, room)))
         };
         machine.gpus.iter().filter_map(budget).collect()
     }

@@ -1,0 +1,207 @@
+//! Compiled kernels, and how they are given their arguments. The driver compiles only those that a
+//! model needs.
+//!
+//! Arguments are longer than the 128 bytes of push constants that every card has. So each command
+//! buffer starts by writing those of its launches into one uniform buffer on the card, where a shader
+//! reads them without crossing the bus.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use ash::vk;
+
+use super::Error;
+use super::device::Device;
+use super::error::Named;
+use super::memory::{Buffer, Use};
+use super::shaders::source_of;
+use crate::gpu::kernel::Kernel;
+
+/// As much as `vkCmdUpdateBuffer` takes.
+pub const ALL_ARGUMENT_BYTES: usize = 65_536;
+/// No kernel's struct is longer.
+pub const ARGUMENT_BYTES: usize = 256;
+
+/// The push constants of `block.glsl`: the first block of a dispatch, and the whole launch's grid.
+pub type Launch = [[u32; 4]; 2];
+
+/// What all pipelines share.
+pub struct Bindings {
+    device: Rc<Device>,
+    pub arguments: Buffer,
+    set_layout: vk::DescriptorSetLayout,
+    pool: vk::DescriptorPool,
+    pub set: vk::DescriptorSet,
+    pub layout: vk::PipelineLayout,
+}
+
+impl Bindings {
+    pub fn new(device: &Rc<Device>) -> Result<Self, Error> {
+        let bytes = (ALL_ARGUMENT_BYTES + ARGUMENT_BYTES) as u64;
+        let mut made = Self {
+            device: Rc::clone(device),
+            arguments: Buffer::new(device, bytes, Use::Arguments)?,
+            set_layout: vk::DescriptorSetLayout::null(),
+            pool: vk::DescriptorPool::null(),
+            set: vk::DescriptorSet::null(),
+            layout: vk::PipelineLayout::null(),
+        };
+        let (kind, stage) = (
+            vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC,
+            vk::ShaderStageFlags::COMPUTE,
+        );
+        let bindings = [vk::DescriptorSetLayoutBinding::default()
+            .descriptor_type(kind)
+            .descriptor_count(1)
+            .stage_flags(stage)];
+        let sizes = [vk::DescriptorPoolSize::default()
+            .ty(kind)
+            .descriptor_count(1)];
+        let pushed = [vk::PushConstantRange::default()
+            .stage_flags(stage)
+            .size(size_of::<Launch>() as u32)];
+        let buffers = [vk::DescriptorBufferInfo::default()
+            .buffer(made.arguments.handle)
+            .range(ARGUMENT_BYTES as u64)];
+        // SAFETY: each info points only to the arrays above, and to handles that are live.
+        unsafe {
+            let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
+            made.set_layout = (device.create_descriptor_set_layout(&info, None))
+                .named("vkCreateDescriptorSetLayout")?;
+            let set_layouts = [made.set_layout];
+
+            let info = vk::PipelineLayoutCreateInfo::default()
+                .set_layouts(&set_layouts)
+                .push_constant_ranges(&pushed);
+            made.layout =
+                (device.create_pipeline_layout(&info, None)).named("vkCreatePipelineLayout")?;
+
+            let info = vk::DescriptorPoolCreateInfo::default()
+                .max_sets(1)
+                .pool_sizes(&sizes);
+            made.pool =
+                (device.create_descriptor_pool(&info, None)).named("vkCreateDescriptorPool")?;
+            let info = vk::DescriptorSetAllocateInfo::default()
+                .descriptor_pool(made.pool)
+                .set_layouts(&set_layouts);
+            made.set =
+                (device.allocate_descriptor_sets(&info)).named("vkAllocateDescriptorSets")?[0];
+            let write = vk::WriteDescriptorSet::default()
+                .dst_set(made.set)
+                .descriptor_type(kind)
+                .buffer_info(&buffers);
+            device.update_descriptor_sets(&[write], &[]);
+        }
+        Ok(made)
+    }
+}
+
+impl Drop for Bindings {
+    fn drop(&mut self) {
+        // SAFETY: the queue has been waited for. Any handle may be null.
+        unsafe {
+            self.device.destroy_descriptor_pool(self.pool, None);
+            self.device.destroy_pipeline_layout(self.layout, None);
+            (self.device).destroy_descriptor_set_layout(self.set_layout, None);
+        }
+    }
+}
+
+pub struct Pipelines {
+    device: Rc<Device>,
+    cache: vk::PipelineCache,
+    /// Its size when it was last restored or taken.
+    known_bytes: usize,
+    /// Whether anything has been compiled since.
+    compiled: bool,
+    by_kernel: HashMap<Kernel, vk::Pipeline>,
+}
+
+impl Pipelines {
+    pub fn new(device: &Rc<Device>) -> Result<Self, Error> {
+        let info = vk::PipelineCacheCreateInfo::default();
+        // SAFETY: `info` points to nothing.
+        let cache = unsafe { device.create_pipeline_cache(&info, None) };
+        Ok(Self {
+            cache: cache.named("vkCreatePipelineCache")?,
+            device: Rc::clone(device),
+            known_bytes: 0,
+            compiled: false,
+            by_kernel: HashMap::new(),
+        })
+    }
+
+    pub fn get(&self, kernel: Kernel) -> Option<vk::Pipeline> {
+        self.by_kernel.get(&kernel).copied()
+    }
+
+    pub fn compile(&mut self, kernel: Kernel, bindings: &Bindings) -> Result<(), Error> {
+        let (code, constants) = source_of(kernel);
+        let words = code.as_chunks().0.iter();
+        let words: Vec<_> = words.map(|word| u32::from_le_bytes(*word)).collect();
+        let entries = (0..constants.len() as u32).map(|id| vk::SpecializationMapEntry {
+            constant_id: id,
+            offset: 4 * id,
+            size: 4,
+        });
+        let entries: Vec<_> = entries.collect();
+        let specialization = vk::SpecializationInfo::default()
+            .map_entries(&entries)
+            .data(bytemuck::cast_slice(&constants));
+        let info = vk::ShaderModuleCreateInfo::default().code(&words);
+        // SAFETY: the SPIR-V has been validated, and uses only features that the device was made with.
+        let made = unsafe {
+            let module =
+                (self.device.create_shader_module(&info, None)).named("vkCreateShaderModule")?;
+            let stage = vk::PipelineShaderStageCreateInfo::default()
+                .stage(vk::ShaderStageFlags::COMPUTE)
+                .module(module)
+                .name(c"main")
+                .specialization_info(&specialization);
+            let info = vk::ComputePipelineCreateInfo::default()
+                .stage(stage)
+                .layout(bindings.layout);
+            let made = (self.device).create_compute_pipelines(self.cache, &[info], None);
+            self.device.destroy_shader_module(module, None);
+            made
+        };
+        let made = made.map_err(|(_, result)| Error::of("vkCreateComputePipelines", result))?;
+        self.by_kernel.insert(kernel, made[0]);
+        self.compiled = true;
+        Ok(())
+    }
+
+    /// The cache, if it has grown.
+    pub fn take_cache(&mut self) -> Option<Vec<u8>> {
+        std::mem::take(&mut self.compiled).then_some(())?;
+        // SAFETY: the cache is live.
+        let bytes = unsafe { self.device.get_pipeline_cache_data(self.cache) }.ok()?;
+        (std::mem::replace(&mut self.known_bytes, bytes.len()) != bytes.len()).then_some(bytes)
+    }
+
+    /// # Safety
+    /// `bytes` must be what [`Self::take_cache`] once gave.
+    pub unsafe fn restore_cache(&mut self, bytes: &[u8]) {
+        let info = vk::PipelineCacheCreateInfo::default().initial_data(bytes);
+        // SAFETY: the caller vouches for the bytes, and no pipeline needs the cache that it came from.
+        unsafe {
+            if let Ok(cache) = self.device.create_pipeline_cache(&info, None) {
+                let old = std::mem::replace(&mut self.cache, cache);
+                self.device.destroy_pipeline_cache(old, None);
+                self.known_bytes = bytes.len();
+            }
+        }
+    }
+}
+
+impl Drop for Pipelines {
+    fn drop(&mut self) {
+        // SAFETY: the queue has been waited for.
+        unsafe {
+            for pipeline in self.by_kernel.values() {
+                self.device.destroy_pipeline(*pipeline, None);
+            }
+            self.device.destroy_pipeline_cache(self.cache, None);
+        }
+    }
+}

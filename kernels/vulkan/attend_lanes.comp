@@ -1,0 +1,148 @@
+#version 460
+// Flash attention for prompts, in F32. A row is one query head of one token, and a block has 32 that
+// read the same key head. A team has 4 of them, and every `vec4` here has a value for each.
+//
+// A block takes four pages at a time. A thread has 4 positions of the scores, and 4 values in each
+// 128 of the results: 16 multiply-adds for one load from shared memory and one from the cache. Queries
+// and weights take 16 KiB each. Heads of more than 128 do not fit, and their queries are fetched
+// again for every four pages, 128 values at a time.
+//
+// Grid: (tiles of rows, key heads, spans).
+
+#include "pages.glsl"
+
+// The size of a head as it is stored.
+layout(constant_id = 0) const uint PADDED = 128;
+
+ARGUMENTS(AttendArguments);
+
+const uint ROWS = 32, POSITIONS = 4 * PAGE, HELD = PADDED < 128 ? PADDED : 128, SLABS = (PADDED + 127) / 128;
+// The lanes that share a position's values. A small head leaves enough for more ways than one, which
+// take the positions in turn.
+const uint ACROSS = HELD / 4, WAYS = 32 / ACROSS;
+
+shared vec4 queries[TEAMS * HELD], exchanged[TEAMS * POSITIONS];
+
+Span span;
+uint first_row, earliest, last;
+// For each row: where it lies among the queries and the results, and its position.
+uvec4 offsets, positions;
+vec4 sums[SLABS * 4], weight, highest;
+
+// Rows past the end act as the last token's, and are not stored.
+uint token_of(uint row) { return min((first_row + row) / a.state.group, span.tokens - 1); }
+bool has(uint row) { return first_row + row < span.tokens * a.state.group; }
+
+void fetch_queries(uint first) {
+    ROLLED for (uint d = LANE; d < HELD; d += 32) {
+        vec4 query;
+        UNROLL for (uint r = 0; r < 4; r++) query[r] = ReadFloats(a.queries).at[offsets[r] + min(first + d, a.state.size - 1)];
+        queries[TEAM * HELD + d] = first + d < a.state.size ? query * a.scale : vec4(0.0);
+    }
+    barrier();
+}
+
+vec4[4] score(uint start) {
+    uint own_start = start + 4 * LANE;
+    ReadDuos keys = ReadDuos(page_of(a, span, min(own_start, last) / PAGE, BLOCK.y, KEYS));
+    vec4 scores[4] = vec4[](vec4(0.0), vec4(0.0), vec4(0.0), vec4(0.0));
+    ROLLED for (uint first = 0; first < PADDED; first += HELD) {
+        if (SLABS > 1) {
+            barrier();
+            fetch_queries(first);
+        }
+        uint count = own_start <= last ? min(HELD, PADDED - first) : 0;
+        ROLLED for (uint done = 0; done < count; done += 8)
+            UNROLL for (uint i = 0; i < 8; i++) {
+                // The query's padding is zero, and meets the last key value instead of theirs.
+                vec4 key = from_halves(keys.at[min(first + done + i, a.state.size - 1) * 8 + LANE % 8]);
+                vec4 query = queries[TEAM * HELD + done + i];
+                UNROLL for (uint p = 0; p < 4; p++) scores[p] += key[p] * query;
+            }
+    }
+    return scores;
+}
+
+// Leaves each position's weight in `exchanged`, relative to its row's highest score so far.
+void soften(vec4 scores[4], uint start) {
+    bvec4 seen[4];
+    vec4 higher = highest;
+    UNROLL for (uint p = 0; p < 4; p++) {
+        UNROLL for (uint r = 0; r < 4; r++) seen[p][r] = sees(a.state, positions[r], start + 4 * LANE + p);
+        higher = max(higher, mix(vec4(NO_SCORE), scores[p], seen[p]));
+    }
+    barrier();
+    exchanged[THREAD] = higher;
+    barrier();
+    ROLLED for (uint lane = 0; lane < 32; lane += 4)
+        UNROLL for (uint i = 0; i < 4; i++) higher = max(higher, exchanged[TEAM * 32 + lane + i]);
+    barrier();
+
+    vec4 shrink = exp2(highest - higher);
+    highest = higher, weight *= shrink;
+    UNROLL for (uint i = 0; i < SLABS * 4; i++) sums[i] *= shrink;
+    UNROLL for (uint p = 0; p < 4; p++) {
+        vec4 share = mix(vec4(0.0), exp2(scores[p] - higher), seen[p]);
+        weight += share;
+        exchanged[TEAM * POSITIONS + 4 * LANE + p] = share;
+    }
+    barrier();
+}
+
+void weigh(uint start) {
+    const uint AT_ONCE = SLABS > 1 ? 2 : 8;
+    ROLLED for (uint first = start; first <= min(last, start + POSITIONS - 1); first += PAGE) {
+        ReadDuos values = ReadDuos(page_of(a, span, first / PAGE, BLOCK.y, VALUES));
+        ROLLED for (uint done = 0; done < PAGE && first + done <= last; done += AT_ONCE * WAYS)
+            UNROLL for (uint i = 0; i < AT_ONCE; i++) {
+                uint position = first + done + i * WAYS + LANE / ACROSS % WAYS;
+                vec4 share = exchanged[TEAM * POSITIONS + position - start];
+                // What no row sees has no weight, and may be NaN: one that is seen stands in for it.
+                uint line = clamp(position, earliest, last) % PAGE * (PADDED / 4);
+                UNROLL for (uint slab = 0; slab < SLABS; slab++) {
+                    vec4 value = from_halves(values.at[line + min(slab * 32 + LANE % ACROSS, PADDED / 4 - 1)]);
+                    UNROLL for (uint d = 0; d < 4; d++) sums[4 * slab + d] += value[d] * share;
+                }
+            }
+    }
+}
+
+void write_out() {
+    barrier();
+    exchanged[THREAD] = weight;
+    barrier();
+    vec4 total = vec4(0.0);
+    ROLLED for (uint lane = 0; lane < 32; lane++) total += exchanged[TEAM * 32 + lane];
+    UNROLL for (uint slab = 0; slab < SLABS; slab++) {
+        barrier();
+        UNROLL for (uint d = 0; d < 4; d++) exchanged[4 * THREAD + d] = sums[4 * slab + d] / total;
+        barrier();
+        ROLLED for (uint d = LANE; d < HELD && slab * 128 + d < a.state.size; d += 32) {
+            vec4 result = vec4(0.0);
+            UNROLL for (uint way = 0; way < WAYS; way++) result += exchanged[TEAM * POSITIONS + way * HELD + d];
+            UNROLL for (uint r = 0; r < 4; r++)
+                if (has(4 * TEAM + r)) Floats(a.to).at[offsets[r] + slab * 128 + d] = result[r];
+        }
+    }
+}
+
+void main() {
+    // The last tiles look furthest back, so they start first.
+    span = span_of(a, BLOCK.z), first_row = (GRID.x - 1 - BLOCK.x) * ROWS;
+    if (!has(0)) return;
+    earliest = first_seen(a.state, span.start + token_of(0)), last = span.start + token_of(ROWS - 1);
+    UNROLL for (uint r = 0; r < 4; r++) {
+        uint row = 4 * TEAM + r, head = BLOCK.y * a.state.group + (first_row + row) % a.state.group;
+        offsets[r] = (span.first_token + token_of(row)) * query_width(a.state) + head * a.state.size;
+        positions[r] = span.start + token_of(row);
+    }
+    if (SLABS == 1) fetch_queries(0);
+
+    UNROLL for (uint i = 0; i < SLABS * 4; i++) sums[i] = vec4(0.0);
+    weight = vec4(0.0), highest = vec4(NO_SCORE);
+    ROLLED for (uint start = earliest / PAGE * PAGE; start <= last; start += POSITIONS) {
+        soften(score(start), start);
+        weigh(start);
+    }
+    write_out();
+}

@@ -1,0 +1,74 @@
+#!/usr/bin/env python3
+"""Compiles the GLSL sources to the SPIR-V that the binary embeds.
+
+    build.py            rewrites spirv/
+    build.py --check    fails if spirv/ is not what the sources give
+
+Another compiler gives other bytes, so it takes the one that `tests/setup shaderc` provides.
+"""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent
+SPIRV = SOURCES / "spirv"
+# A module that names an instruction which the device lacks is invalid, even if it never runs it.
+WITH_DOT = ["vector", "tile"]
+
+
+def modules() -> Iterator[tuple[str, list[str]]]:
+    """Each one's name, and its source and options."""
+    for source in sorted(SOURCES.glob("*.comp")):
+        yield source.stem, [source.name]
+        if source.stem in WITH_DOT:
+            yield f"{source.stem}_dot", [source.name, "-DDOT"]
+
+
+def compile_module(tools: Path, arguments: list[str]) -> bytes:
+    def run(tool: str, *words: str, given: bytes = b"") -> bytes:
+        command = [str(tools / tool), *words]
+        done = subprocess.run(command, cwd=SOURCES, input=given, capture_output=True, check=False)
+        if done.returncode or done.stderr:
+            sys.exit(f"{tool} finds fault with {arguments[0]}:\n{done.stderr.decode()}")
+        return done.stdout
+
+    # Optimising is left to the driver, which alone knows the specialization constants.
+    code = run("glslc", "--target-env=vulkan1.2", "-Werror", "-o", "-", *arguments)
+    target = ["--target-env", "vulkan1.2", "--uniform-buffer-standard-layout"]
+    run("spirv-val", *target, "-", given=code)
+    trim = ["--strip-debug", "--eliminate-dead-functions", "--skip-validation"]
+    return run("spirv-opt", "--target-env=vulkan1.2", *trim, "-", "-o", "-", given=code)
+
+
+def provide_tools() -> Path:
+    setup = [str(SOURCES.parents[1] / "tests/setup"), "shaderc"]
+    done = subprocess.run(setup, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"There is no compiler: {done.stdout.strip()}")
+    return Path(done.stdout.strip())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    check = parser.parse_args().check
+
+    tools = provide_tools()
+    wanted = {SPIRV / f"{name}.spv": compile_module(tools, words) for name, words in modules()}
+    present = {path: path.read_bytes() for path in SPIRV.glob("*")}
+    stale = sorted(path for path in wanted | present if wanted.get(path) != present.get(path))
+    if check and stale:
+        names = ", ".join(path.name for path in stale)
+        sys.exit(f"Not what the sources give: {names}. Run kernels/vulkan/build.py, and commit.")
+    for path in stale:
+        if path in wanted:
+            path.write_bytes(wanted[path])
+        else:
+            path.unlink()
+
+
+if __name__ == "__main__":
+    main()

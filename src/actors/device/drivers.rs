@@ -1,0 +1,56 @@
+//! What each API's drivers need of the process that loads them.
+
+use std::env;
+use std::path::PathBuf;
+
+use pilotlight_kernels::gpu::Api;
+
+use crate::config;
+use crate::host::VulkanCache;
+
+/// If this is set, Mesa keeps a cache of its own there.
+const MESA_CACHE: &str = "MESA_SHADER_CACHE_DIR";
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|it| !it.is_empty())
+        .map(PathBuf::from)
+}
+
+pub fn vulkan_cache() -> Option<PathBuf> {
+    config::cache_folder().map(|caches| VulkanCache::folder_in(&caches))
+}
+
+/// The folders that compiled kernels are kept in.
+pub fn caches(api: Api) -> Vec<PathBuf> {
+    match api {
+        Api::Cuda => {
+            let default = || Some(path_in("HOME")?.join(".nv"));
+            Vec::from_iter(path_in("CUDA_CACHE_PATH").or_else(default))
+        }
+        Api::Vulkan => Vec::from_iter(vulkan_cache().into_iter().chain(path_in(MESA_CACHE))),
+    }
+}
+
+/// The variables to set for a worker. Those that the user has set are left as they are.
+pub fn environment(api: Api) -> Vec<(&'static str, &'static str)> {
+    if api == Api::Cuda {
+        return Vec::new();
+    }
+    let mut variables = vec![
+        // Layers that load themselves are for games and desktops. Mesa's own, which orders the cards,
+        // looks for a display, and older loaders know only its own switch.
+        ("VK_LOADER_LAYERS_DISABLE", "~implicit~"),
+        ("NODEVICE_SELECT", "1"),
+        // The pipeline cache holds all that the drivers' own would, and a confined worker could not
+        // write those.
+        ("__GL_SHADER_DISK_CACHE", "0"),
+    ];
+    variables.extend(
+        path_in(MESA_CACHE)
+            .is_none()
+            .then_some(("MESA_SHADER_CACHE_DISABLE", "true")),
+    );
+    variables.retain(|(name, _)| env::var_os(name).is_none());
+    variables
+}

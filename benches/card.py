@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Checks and times every NVIDIA card of this machine, and shows the recovery from a fault on each.
+"""Checks and times every card of this machine, and shows the recovery from a fault on each.
 
-It needs Rust, the C compiler that Rust links with, and the driver, but no toolkit.
+It needs Rust, the C compiler that Rust links with, and the cards' drivers, but no toolkit or SDK.
+A card that CUDA and Vulkan both see is checked through each.
 Stop whatever else uses the cards first, a running Pilotlight included.
 """
 
@@ -43,25 +44,41 @@ def build(profile: str, *what: str) -> str:
     return str([message["executable"] for message in messages if message.get("executable")][-1])
 
 
-def check_kernels(profile: str) -> None:
-    print("== Conformance", flush=True)
-    suite = [build(profile, "-p", "pilotlight-kernels", "--test", "conformance"), "suite::"]
-    run(*suite, "--test-threads=1", echo=True, PILOTLIGHT_TEST_CARDS="1")
-    if not shutil.which("compute-sanitizer"):
+def has_validation_layer() -> bool:
+    folders = os.environ.get("VK_LAYER_PATH", "/usr/share/vulkan/explicit_layer.d")
+    manifest = "VkLayer_khronos_validation.json"
+    return any(Path(folder, manifest).exists() for folder in folders.split(os.pathsep))
+
+
+def check_kernels(program: str, card: str) -> None:
+    def conform(*under: str, **environment: str) -> str:
+        suite = [program, "suite::", "--test-threads=1"]
+        return run(*under, *suite, echo=True, PILOTLIGHT_TEST_CARDS=card, **environment)
+
+    print(f"== Conformance of {card}", flush=True)
+    conform()
+    if card.startswith("vulkan") and has_validation_layer():
+        print("== The same under the validation layer", flush=True)
+        printed = conform(
+            VK_INSTANCE_LAYERS="VK_LAYER_KHRONOS_validation", VK_LAYER_VALIDATE_SYNC="1"
+        )
+        if "Validation Error" in printed:
+            sys.exit("The validation layer has found fault.")
+    elif card.startswith("vulkan"):
+        print("Vulkan's validation layer is not installed, so it is left out.")
+    elif shutil.which("compute-sanitizer"):
+        for tool in ["memcheck", "racecheck"]:
+            print(f"== compute-sanitizer, {tool}", flush=True)
+            conform("compute-sanitizer", "--tool", tool, "--error-exitcode", "1")
+    else:
         print("compute-sanitizer, of the CUDA toolkit, is not installed, so it is left out.")
-        return
-    for tool in ["memcheck", "racecheck"]:
-        print(f"== compute-sanitizer, {tool}", flush=True)
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        run(*sanitizer, *suite, "--test-threads=1", echo=True, PILOTLIGHT_TEST_CARDS="1")
 
 
-def time_kernels(profile: str, small: bool) -> dict[str, float]:
-    """Gives each card's peak bandwidth, in bytes a second."""
+def time_kernels(program: str, cards: list[str], small: bool) -> dict[str, float]:
+    """Gives the peak bandwidth of each card whose driver tells it, in bytes a second."""
     print("== Kernels: memory read, with its share of the peak, and the rate on prompts")
-    program = build(profile, "-p", "pilotlight-kernels", "--bench", "cards")
-    table = run(program, *(["--small"] if small else []), echo=True)
-    peaks = re.findall(r"^(cuda:\d+):.* (\d+) GB/s at the peak", table, re.MULTILINE)
+    table = run(program, *cards, *(["--small"] if small else []), echo=True)
+    peaks = re.findall(r"^(\w+:\d+):.* (\d+) GB/s at the peak", table, re.MULTILINE)
     return {card: int(peak) * 1e9 for card, peak in peaks}
 
 
@@ -75,29 +92,39 @@ def time_model(binary: str, model: str, card: str, peak: float, small: bool) -> 
     print(f"{card}: prompt {prompt:,.0f} tokens/s, generation {generation:.1f} tokens/s")
     if [device["id"] for device in figures["devices"]] != [card]:
         print("  The model did not run on this card alone, so that is not the card's speed.")
-    elif peak:
-        weights = next(device["weights"] for device in plan["devices"] if device["id"] == card)
-        print(
-            f"  Generation has {weights * generation / peak:.0%} of the peak; the aim is {AIM:.0%}."
-        )
+        return
+    weights = next(device["weights"] for device in plan["devices"] if device["id"] == card)
+    rate = weights * generation
+    if peak:
+        print(f"  Generation has {rate / peak:.0%} of the peak; the aim is {AIM:.0%}.")
+    else:
+        print(f"  Generation reads {rate / 1e9:.1f} GB/s; the aim is {AIM:.0%} of the card's peak.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name or a GGUF file; best, one that nearly fills a card")
     parser.add_argument("--small", action="store_true", help="only show that all of this runs")
+    parser.add_argument(
+        "--card", action="append", default=[], help="check only this one, such as vulkan:0"
+    )
     args = parser.parse_args()
     model = str(Path(args.model).resolve()) if Path(args.model).is_file() else args.model
     profile = "dev" if args.small else "release"
 
-    check_kernels(profile)
-    peaks = time_kernels(profile, args.small)
+    timer = build(profile, "-p", "pilotlight-kernels", "--bench", "cards")
+    listing = run(timer, "--list", *args.card, echo=True)
+    cards = re.findall(r"^(\w+:\d+) ", listing, re.MULTILINE)
+    suite = build(profile, "-p", "pilotlight-kernels", "--test", "conformance")
+    for card in cards:
+        check_kernels(suite, card)
+    peaks = time_kernels(timer, cards, args.small)
     print("\n== The model, through the daemon", flush=True)
     binary = build(profile, "--bin", "pilotlight")
-    for card, peak in peaks.items():
-        time_model(binary, model, card, peak, args.small)
-    print("\n== An illegal address in the middle of an answer", flush=True)
-    for card in peaks:
+    for card in cards:
+        time_model(binary, model, card, peaks.get(card, 0), args.small)
+    print("\n== A fault in the middle of an answer", flush=True)
+    for card in cards:
         show_recovery(
             Path(binary), Path(model) if Path(model).is_file() else model, card, args.small
         )

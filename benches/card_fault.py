@@ -1,12 +1,14 @@
 """Makes a card fault in the middle of an answer, and shows the recovery. `card.py` runs it.
 
-The fault is the card's own: `card_fault.c` slips a kernel with a stray store into the worker.
+Under CUDA the fault is the card's own: `card_fault.c` slips a kernel with a stray store into the
+worker. Under Vulkan that could reset the whole card and end the desktop, so the worker is killed.
 """
 
 import argparse
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -16,7 +18,6 @@ from statistics import median
 
 from daemon import BenchmarkError, Daemon, serve
 
-ILLEGAL_ADDRESS = "error 700"
 DELTAS_BEFORE = 6
 QUESTION = {"prompt": "Tell me a long story about a lighthouse.", "temperature": 0}
 
@@ -38,7 +39,8 @@ def build_shim(folder: Path, trigger: Path) -> None:
         raise SystemExit(f"{source} does not build, so no fault can be provoked.")
 
 
-def disturb(daemon: Daemon, card: str, trigger: Path, tokens: int) -> None:
+def disturb(daemon: Daemon, card: str, trigger: Path | None, tokens: int) -> None:
+    """With no trigger, it kills the worker."""
     before = daemon.ask(QUESTION | {"max_tokens": 2})["devices"]
     if card not in before:
         raise BenchmarkError(f"The model runs on {before}, and not on {card}. Use a smaller one.")
@@ -50,9 +52,11 @@ def disturb(daemon: Daemon, card: str, trigger: Path, tokens: int) -> None:
         if event["event"] == "delta":
             arrivals.append(time.perf_counter())
             text += event["text"]
-            if len(arrivals) == DELTAS_BEFORE:
+            if len(arrivals) == DELTAS_BEFORE and trigger:
                 trigger.touch()
-    if len(arrivals) <= DELTAS_BEFORE or trigger.exists():
+            elif len(arrivals) == DELTAS_BEFORE:
+                daemon.signal_worker(old_worker, signal.SIGKILL)
+    if len(arrivals) <= DELTAS_BEFORE or (trigger and trigger.exists()):
         raise BenchmarkError("The answer ended before the fault could be provoked.")
     if not event["recoveries"]:
         raise BenchmarkError(f"The reply tells of no recovery: {event}")
@@ -61,9 +65,10 @@ def disturb(daemon: Daemon, card: str, trigger: Path, tokens: int) -> None:
 
     history = daemon.ask({"op": "status"})["history"]
     reasons = [entry["reason"] or "" for entry in history if entry["device"] == card]
-    reason = next((reason for reason in reasons if ILLEGAL_ADDRESS in reason), None)
+    sign = "error 700" if trigger else "SIGKILL"
+    reason = next((reason for reason in reasons if sign in reason), None)
     if not reason:
-        raise BenchmarkError(f"The status does not name an illegal address: {history}")
+        raise BenchmarkError(f"The status does not say {sign}: {history}")
 
     gaps = [end - start for start, end in pairwise(arrivals)]
     usual, longest = median(gaps[: DELTAS_BEFORE - 1]), max(gaps[DELTAS_BEFORE - 1 :])
@@ -88,8 +93,9 @@ def show_recovery(binary: Path, model: Path | str, card: str, small: bool) -> No
         settings = [f"devices.use={card}", f"worker.writable={name}"]
         options = argparse.Namespace(binary=binary, threads=None, set=settings)
         folder = Path(name)
-        trigger = folder / "trigger"
-        build_shim(folder, trigger)
+        trigger = folder / "trigger" if card.startswith("cuda") else None
+        if trigger:
+            build_shim(folder, trigger)
         path = os.pathsep.join(filter(None, [name, os.environ.get("LD_LIBRARY_PATH")]))
         with serve(model, options, ["env", f"LD_LIBRARY_PATH={path}"]) as daemon:
             disturb(daemon, card, trigger, 24 if small else 128)

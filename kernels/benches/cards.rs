@@ -1,5 +1,5 @@
 //! Times the kernels on every card, or on those that are named, such as `vulkan:1`, at the shapes of
-//! Llama 3.1 8B. `benches/card.py` runs it.
+//! Llama 3.1 8B. With `--list` it only names them. `benches/card.py` runs it.
 //!
 //! Each kernel runs in a stage that repeats it over more memory than any cache holds. The time of a
 //! stage with one repeat is taken off, which leaves out the launch and the copies.
@@ -58,6 +58,10 @@ fn main() -> Outcome<()> {
         FULL
     };
     for card in chosen()? {
+        if std::env::args().any(|word| word == "--list") {
+            println!("{} {}", id_of(&card), card.name);
+            continue;
+        }
         let gpu = Gpu::open(card.api(), &card.uuid, Box::new(|_| ()))?;
         let peak = card.bandwidth as f64;
         let of_peak = match card.bandwidth {

@@ -6,14 +6,17 @@
 #define ARITHMETIC_GLSL
 
 #include "formats.glsl"
+#include "packed.glsl"
 
 #ifdef DOT
 #extension GL_EXT_integer_dot_product : require
 #define Sum int
+const bool HAS_DOT = true;
 
 int add_bytes(int sum, uint weights, uint inputs) { return sum + dotPacked4x8EXT(int(weights), int(inputs)); }
 #else
 #define Sum float
+const bool HAS_DOT = false;
 
 float add_bytes(float sum, uint weights, uint inputs) {
     vec4 left = from_bytes(weights), right = from_bytes(inputs);
@@ -47,6 +50,30 @@ vec2 token_factors(uvec2 scales, uint part) {
 float add_part(float total, Sum sum, vec2 row, vec2 token) {
     if (OFFSET || MINIMA) return total + fma(row.x * token.x, float(sum), row.y * token.y);
     return fma(row.x * token.x, float(sum), total);
+}
+
+// `total` plus the product of one row's group with one token's, whose scales are prepared.
+float add_group(float total, Group row, Group token) {
+    if (!QUANTIZED) {
+        UNROLL for (uint j = 0; j < 8; j++)
+            total = fma(uintBitsToFloat(row.sides[j / 4][j % 4]), uintBitsToFloat(token.sides[j / 4][j % 4]), total);
+        return total;
+    }
+    UNROLL for (uint part = 0; part < PARTS; part++) {
+        Sum sum = Sum(0);
+        UNROLL for (uint i = 0; i < PART_WORDS; i++) {
+            uint j = part * PART_WORDS + i;
+            sum = add_bytes(sum, row.sides[j / 4][j % 4], token.sides[j / 4][j % 4]);
+        }
+        total = add_part(total, sum, row_factors(row.scales, part), token_factors(token.scales, part));
+    }
+    return total;
+}
+
+// `place` is `group × tokens + token`.
+Group packed_group(Packed from, uint place) {
+    ReadPieces sides = ReadPieces(past(from.values, place, 32));
+    return Group(uvec4[](sides.at[0], sides.at[1]), QUANTIZED ? prepared(ReadDuos(from.scales).at[place]) : uvec2(0));
 }
 
 #endif

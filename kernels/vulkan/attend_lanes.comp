@@ -37,34 +37,41 @@ void fetch_queries(uint first) {
     ROLLED for (uint d = LANE; d < HELD; d += 32) {
         vec4 query;
         UNROLL for (uint r = 0; r < 4; r++) query[r] = ReadFloats(a.queries).at[offsets[r] + min(first + d, a.state.size - 1)];
-        queries[TEAM * HELD + d] = first + d < a.state.size ? query * a.scale : vec4(0.0);
+        queries[TEAM * HELD + d] = query * a.scale;
     }
     barrier();
 }
 
-vec4[4] score(uint start) {
+vec4 scores[4];
+
+// For one value of the head, as the thread's four positions have it.
+void add_key(uvec2 halves, uint held) {
+    vec4 key = from_halves(halves), query = queries[TEAM * HELD + held];
+    UNROLL for (uint p = 0; p < 4; p++) scores[p] += key[p] * query;
+}
+
+// Here and in `weigh`, whole batches of loads lie at fixed distances from one address, which spares
+// four instructions for each. What is left goes one by one.
+void score(uint start) {
     uint own_start = start + 4 * LANE;
-    ReadDuos keys = ReadDuos(page_of(a, span, min(own_start, last) / PAGE, BLOCK.y, KEYS));
-    vec4 scores[4] = vec4[](vec4(0.0), vec4(0.0), vec4(0.0), vec4(0.0));
-    ROLLED for (uint first = 0; first < PADDED; first += HELD) {
+    Address keys = past(page_of(a, span, min(own_start, last) / PAGE, BLOCK.y, KEYS), LANE % 8, 8);
+    UNROLL for (uint p = 0; p < 4; p++) scores[p] = vec4(0.0);
+    ROLLED for (uint first = 0; first < a.state.size; first += HELD) {
         if (SLABS > 1) {
             barrier();
             fetch_queries(first);
         }
-        uint count = own_start <= last ? min(HELD, PADDED - first) : 0;
-        ROLLED for (uint done = 0; done < count; done += 8)
-            UNROLL for (uint i = 0; i < 8; i++) {
-                // The query's padding is zero, and meets the last key value instead of theirs.
-                vec4 key = from_halves(keys.at[min(first + done + i, a.state.size - 1) * 8 + LANE % 8]);
-                vec4 query = queries[TEAM * HELD + done + i];
-                UNROLL for (uint p = 0; p < 4; p++) scores[p] += key[p] * query;
-            }
+        uint count = own_start <= last ? min(HELD, a.state.size - first) : 0, done = 0;
+        ROLLED for (; done + 8 <= count; done += 8) {
+            ReadDuos lines = ReadDuos(past(keys, first + done, 2 * PAGE));
+            UNROLL for (uint i = 0; i < 8; i++) add_key(lines.at[8 * i], done + i);
+        }
+        ROLLED for (; done < count; done++) add_key(ReadDuos(keys).at[8 * (first + done)], done);
     }
-    return scores;
 }
 
 // Leaves each position's weight in `exchanged`, relative to its row's highest score so far.
-void soften(vec4 scores[4], uint start) {
+void soften(uint start) {
     bvec4 seen[4];
     vec4 higher = highest;
     UNROLL for (uint p = 0; p < 4; p++) {
@@ -89,21 +96,29 @@ void soften(vec4 scores[4], uint start) {
     barrier();
 }
 
+// `line` starts at the lane's first four values of the position.
+void add_value(ReadDuos line, uint skipped, uint position) {
+    vec4 share = exchanged[TEAM * POSITIONS + position];
+    UNROLL for (uint slab = 0; slab < SLABS; slab++) {
+        // Lanes past the end of the last slab repeat the first, and store nothing of it.
+        uint place = (slab + 1) * HELD <= PADDED || slab * 32 + LANE < PADDED / 4 ? slab * 32 : 0;
+        vec4 value = from_halves(line.at[skipped * (PADDED / 4) + place]);
+        UNROLL for (uint d = 0; d < 4; d++) sums[4 * slab + d] += value[d] * share;
+    }
+}
+
+// What no row sees may be NaN, and is not read.
 void weigh(uint start) {
     const uint AT_ONCE = SLABS > 1 ? 2 : 8;
     ROLLED for (uint first = start; first <= min(last, start + POSITIONS - 1); first += PAGE) {
-        ReadDuos values = ReadDuos(page_of(a, span, first / PAGE, BLOCK.y, VALUES));
-        ROLLED for (uint done = 0; done < PAGE && first + done <= last; done += AT_ONCE * WAYS)
-            UNROLL for (uint i = 0; i < AT_ONCE; i++) {
-                uint position = first + done + i * WAYS + LANE / ACROSS % WAYS;
-                vec4 share = exchanged[TEAM * POSITIONS + position - start];
-                // What no row sees has no weight, and may be NaN: one that is seen stands in for it.
-                uint line = clamp(position, earliest, last) % PAGE * (PADDED / 4);
-                UNROLL for (uint slab = 0; slab < SLABS; slab++) {
-                    vec4 value = from_halves(values.at[line + min(slab * 32 + LANE % ACROSS, PADDED / 4 - 1)]);
-                    UNROLL for (uint d = 0; d < 4; d++) sums[4 * slab + d] += value[d] * share;
-                }
-            }
+        Address values = past(page_of(a, span, first / PAGE, BLOCK.y, VALUES), LANE % ACROSS, 8);
+        uint position = max(first, earliest) + LANE / ACROSS % WAYS, end = min(first + PAGE, last + 1);
+        ROLLED for (; position + (AT_ONCE - 1) * WAYS < end; position += AT_ONCE * WAYS) {
+            ReadDuos lines = ReadDuos(past(values, position - first, 2 * PADDED));
+            UNROLL for (uint i = 0; i < AT_ONCE; i++) add_value(lines, i * WAYS, position - start + i * WAYS);
+        }
+        ROLLED for (; position < end; position += WAYS)
+            add_value(ReadDuos(past(values, position - first, 2 * PADDED)), 0, position - start);
     }
 }
 
@@ -141,7 +156,8 @@ void main() {
     UNROLL for (uint i = 0; i < SLABS * 4; i++) sums[i] = vec4(0.0);
     weight = vec4(0.0), highest = vec4(NO_SCORE);
     ROLLED for (uint start = earliest / PAGE * PAGE; start <= last; start += POSITIONS) {
-        soften(score(start), start);
+        score(start);
+        soften(start);
         weigh(start);
     }
     write_out();

@@ -162,8 +162,9 @@ Group q6_k(Row row, uint pair, uint which) {
     return group;
 }
 
-// For each byte, what its low nibble stands for, and 16 bits higher its high one.
-shared uint levels[LEVELLED ? 256 : 1];
+// For each byte, what its low nibble stands for, and 16 bits higher its high one. Other formats
+// have a stub, of 16 bytes: RADV lays shared arrays end to end, and splits loads that are not aligned.
+shared uint levels[LEVELLED ? 256 : 4];
 
 // The whole block calls it before it unpacks anything.
 void prepare_format() {

@@ -2,9 +2,9 @@
 // Matrix products for prompts: bound by arithmetic, so a weight is unpacked once for 64 tokens.
 //
 // A block has 128 rows and 64 tokens, and goes through the columns four groups at a time. A thread
-// has 4 rows by 8 tokens, so three 16-byte loads from shared memory feed 32 products of words. That
-// takes 64 registers of totals and sums, and 30 KiB of shared memory: two blocks fit on a compute
-// unit of AMD's, and one multiplies while the other loads.
+// has 4 rows by 8 tokens, so 24 loads of 16 bytes from shared memory feed 256 products of words. That
+// takes 32 registers of totals, 40 of rows, and 30 KiB of shared memory: two blocks fit on a
+// compute unit of AMD's, and one multiplies while the other loads.
 //
 // Grid: (tiles of tokens, tiles of rows, slices). Tokens come first, so that blocks which run
 // together find their weights in the cache. Slices divide the columns when there are too few tiles
@@ -14,7 +14,6 @@
 // same input.
 
 #include "arithmetic.glsl"
-#include "packed.glsl"
 
 const uint ROWS = 128, TOKENS = TILE_TOKENS, CHUNK = 4;
 
@@ -30,44 +29,44 @@ struct TileArguments {
 };
 ARGUMENTS(TileArguments);
 
-// [group][word][row or token]
-shared uint row_words[CHUNK * 8 * ROWS], token_words[CHUNK * 8 * TOKENS];
+// [group][side][row or token]
+shared uvec4 row_sides[CHUNK * 2 * ROWS], token_sides[CHUNK * 2 * TOKENS];
 // [group][row or token]
 shared uvec2 row_scales[CHUNK * ROWS], token_scales[CHUNK * TOKENS];
 
+// Token `8 × TEAM + t`, and row `32 × r + LANE`.
 float totals[8][4];
 
-// Multiplies the thread's rows and tokens of one staged group.
-void add_group(uint g) {
-    uint rows = g * 8 * ROWS + 4 * LANE, tokens = g * 8 * TOKENS + 8 * TEAM;
-    if (!QUANTIZED) {
-        UNROLL for (uint j = 0; j < 8; j++)
-            UNROLL for (uint t = 0; t < 8; t++)
-                UNROLL for (uint r = 0; r < 4; r++)
-                    totals[t][r] = fma(uintBitsToFloat(row_words[rows + j * ROWS + r]),
-                                       uintBitsToFloat(token_words[tokens + j * TOKENS + t]), totals[t][r]);
-        return;
+void add_staged(uint g) {
+    // Every load is at a fixed distance from one of these, and needs no arithmetic of its own.
+    uint row = 2 * g * ROWS + LANE, row_scale = g * ROWS + LANE;
+    uint own = 2 * g * TOKENS + 8 * TEAM, own_scale = g * TOKENS + 8 * TEAM;
+    Group rows[4];
+    UNROLL for (uint r = 0; r < 4; r++)
+        rows[r] = Group(uvec4[](row_sides[row + 32 * r], row_sides[row + (ROWS + 32 * r)]), row_scales[row_scale + 32 * r]);
+    UNROLL for (uint t = 0; t < 8; t++) {
+        Group token = Group(uvec4[](token_sides[own + t], token_sides[own + (TOKENS + t)]), token_scales[own_scale + t]);
+        UNROLL for (uint r = 0; r < 4; r++) totals[t][r] = add_group(totals[t][r], rows[r], token);
     }
+}
+
+// The same for bytes that are multiplied as floats. Those of whole groups would take 128 registers,
+// so it goes a word at a time.
+void add_staged_by_words(uint g) {
     ROLLED for (uint part = 0; part < PARTS; part++) {
         Sum sums[8][4];
         UNROLL for (uint t = 0; t < 8; t++)
             UNROLL for (uint r = 0; r < 4; r++) sums[t][r] = Sum(0);
-#ifdef DOT
-        UNROLL
-#else
-        // Unrolled, the floats of all words would be kept, and overflow Intel's registers.
-        ROLLED
-#endif
-        for (uint i = 0; i < PART_WORDS; i++) {
-            uint j = part * PART_WORDS + i, weights[4];
-            UNROLL for (uint r = 0; r < 4; r++) weights[r] = row_words[rows + j * ROWS + r];
+        ROLLED for (uint j = part * PART_WORDS; j < (part + 1) * PART_WORDS; j++) {
+            uint side = 2 * g + j / 4, weights[4];
+            UNROLL for (uint r = 0; r < 4; r++) weights[r] = row_sides[side * ROWS + 32 * r + LANE][j % 4];
             UNROLL for (uint t = 0; t < 8; t++) {
-                uint inputs = token_words[tokens + j * TOKENS + t];
+                uint inputs = token_sides[side * TOKENS + 8 * TEAM + t][j % 4];
                 UNROLL for (uint r = 0; r < 4; r++) sums[t][r] = add_bytes(sums[t][r], weights[r], inputs);
             }
         }
         vec2 factors[4];
-        UNROLL for (uint r = 0; r < 4; r++) factors[r] = row_factors(row_scales[g * ROWS + 4 * LANE + r], part);
+        UNROLL for (uint r = 0; r < 4; r++) factors[r] = row_factors(row_scales[g * ROWS + 32 * r + LANE], part);
         UNROLL for (uint t = 0; t < 8; t++) {
             vec2 token = token_factors(token_scales[g * TOKENS + 8 * TEAM + t], part);
             UNROLL for (uint r = 0; r < 4; r++) totals[t][r] = add_part(totals[t][r], sums[t][r], factors[r], token);
@@ -75,21 +74,14 @@ void add_group(uint g) {
     }
 }
 
-// Turns the totals round in shared memory, 32 tokens at a time, so that stores are whole lines.
 void write_out(uint first, uint count, Address to) {
-    ROLLED for (uint done = 0; done < count; done += 32) {
-        barrier();
-        if (TEAM / 4 == done / 32)
-            UNROLL for (uint t = 0; t < 8; t++)
-                UNROLL for (uint r = 0; r < 4; r++)
-                    row_words[(TEAM % 4 * 8 + t) * ROWS + 4 * LANE + r] = floatBitsToUint(totals[t][r]);
-        barrier();
-        uint row = BLOCK.y * ROWS + THREAD % ROWS, end = row < a.rows ? min(count - done, 32) : 0;
-        ROLLED for (uint t = THREAD / ROWS; t < end; t += THREADS / ROWS) {
-            uint token = first + done + t;
-            if (given(a.routing.table)) token = ReadWords(a.routing.table).at[token];
-            float product = uintBitsToFloat(row_words[t * ROWS + THREAD % ROWS]);
-            finish(a.outcome, a.activation, past(to, token, 4 * a.rows), row, product);
+    ROLLED for (uint t = 8 * TEAM; t < min(8 * TEAM + 8, count); t++) {
+        uint token = given(a.routing.table) ? ReadWords(a.routing.table).at[first + t] : first + t;
+        UNROLL for (uint r = 0; r < 4; r++) {
+            uint row = BLOCK.y * ROWS + 32 * r + LANE;
+            if (row < a.rows) finish(a.outcome, a.activation, past(to, token, 4 * a.rows), row, totals[0][r]);
+            // Moving the rest up keeps them in registers, which an index would not.
+            UNROLL for (uint later = 1; later < 8; later++) totals[later - 1][r] = totals[later][r];
         }
     }
 }
@@ -117,25 +109,25 @@ void main() {
     ROLLED for (uint start = slice * each; start < end; start += CHUNK) {
         uint pair = THREAD / ROWS, g = THREAD / TOKENS;
         Group rows[] = {unpack(weights, start / 2 + pair, 0), unpack(weights, start / 2 + pair, 1)};
-        uint place = min(start + g, groups - 1) * a.from.tokens + staged_token;
-        uvec4 sides[] = {ReadPieces(a.from.values).at[2 * place], ReadPieces(a.from.values).at[2 * place + 1]};
-        uvec2 scales = QUANTIZED ? prepared(ReadDuos(a.from.scales).at[place]) : uvec2(0);
+        Group token = packed_group(a.from, min(start + g, groups - 1) * a.from.tokens + staged_token);
 
         barrier();
-        UNROLL for (uint j = 0; j < 8; j++) {
-            token_words[(g * 8 + j) * TOKENS + THREAD % TOKENS] = sides[j / 4][j % 4];
+        UNROLL for (uint side = 0; side < 2; side++) {
+            token_sides[(2 * g + side) * TOKENS + THREAD % TOKENS] = token.sides[side];
             UNROLL for (uint which = 0; which < 2; which++)
-                row_words[((2 * pair + which) * 8 + j) * ROWS + THREAD % ROWS] = rows[which].sides[j / 4][j % 4];
+                row_sides[(2 * (2 * pair + which) + side) * ROWS + THREAD % ROWS] = rows[which].sides[side];
         }
         if (QUANTIZED) {
-            token_scales[THREAD] = scales;
+            token_scales[THREAD] = token.scales;
             UNROLL for (uint which = 0; which < 2; which++)
                 row_scales[(2 * pair + which) * ROWS + THREAD % ROWS] = rows[which].scales;
         }
         barrier();
 
-        if (8 * TEAM < count && BLOCK.y * ROWS + 4 * LANE < a.rows)
-            ROLLED for (uint staged = 0; staged < min(end - start, CHUNK); staged++) add_group(staged);
+        ROLLED for (uint staged = 0; staged < min(end - start, CHUNK) && 8 * TEAM < count; staged++) {
+            if (QUANTIZED && !HAS_DOT) add_staged_by_words(staged);
+            else add_staged(staged);
+        }
     }
     write_out(first, count, past(a.to, slice * a.from.tokens, 4 * a.rows));
 }

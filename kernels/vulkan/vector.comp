@@ -38,21 +38,16 @@ ARGUMENTS(VectorArguments);
 
 shared float totals[TOKENS * THREADS], squares[TOKENS * 32];
 
-float add_group(float total, Group weights, uint place) {
-    uvec4 sides[] = {ReadPieces(a.from.values).at[2 * place], ReadPieces(a.from.values).at[2 * place + 1]};
-    if (!QUANTIZED)
-        return total + dot(uintBitsToFloat(weights.sides[0]), uintBitsToFloat(sides[0])) +
-               dot(uintBitsToFloat(weights.sides[1]), uintBitsToFloat(sides[1]));
-    uvec2 scales = prepared(ReadDuos(a.from.scales).at[place]);
-    UNROLL for (uint part = 0; part < PARTS; part++) {
-        Sum sum = Sum(0);
-        UNROLL for (uint i = 0; i < PART_WORDS; i++) {
-            uint j = part * PART_WORDS + i;
-            sum = add_bytes(sum, weights.sides[j / 4][j % 4], sides[j / 4][j % 4]);
-        }
-        total = add_part(total, sum, row_factors(weights.scales, part), token_factors(scales, part));
-    }
-    return total;
+// Those of every 32nd group from `first` on. Past the last group, the last is repeated.
+vec4 four_squares(uint first, uint token, uint groups) {
+    vec4 four;
+    UNROLL for (uint i = 0; i < 4; i++) four[i] = ReadFloats(a.squares).at[min(first + 32 * i, groups - 1) * a.from.tokens + token];
+    return four;
+}
+
+// The sum of those that are no repeats.
+float sum_within(vec4 four, uint first, uint groups) {
+    return sum_of(mix(vec4(0.0), four, lessThan(first + uvec4(0, 32, 64, 96), uvec4(groups))));
 }
 
 void main() {
@@ -74,12 +69,9 @@ void main() {
     // Team `t` finishes token `t`.
     uint token = first_token + TEAM;
     bool finishes = TEAM < TOKENS && token < outputs;
-    if (finishes && given(a.squares)) {
-        float square = 0.0;
-        ROLLED for (uint group = LANE; group < columns / 32; group += 32)
-            square += ReadFloats(a.squares).at[group * a.from.tokens + first_input + TEAM];
-        squares[THREAD] = square;
-    }
+    // The first of these are under way with the first weights.
+    bool norms = finishes && given(a.squares);
+    vec4 own_squares = norms ? four_squares(LANE, first_input + TEAM, columns / 32) : vec4(0.0);
 
     float total[TOKENS];
     UNROLL for (uint t = 0; t < TOKENS; t++) total[t] = 0.0;
@@ -88,11 +80,19 @@ void main() {
             Group group = unpack(weights, pair, which);
             // Past the last group the weights are zero, and past the last token nothing is stored.
             uint first_place = min(2 * pair + which, groups - 1) * a.from.tokens;
-            UNROLL for (uint t = 0; t < TOKENS; t++)
-                total[t] = add_group(total[t], group, first_place + min(first_input + t, a.from.tokens - 1));
+            UNROLL for (uint t = 0; t < TOKENS; t++) {
+                uint place = first_place + min(first_input + t, a.from.tokens - 1);
+                total[t] = add_group(total[t], group, packed_group(a.from, place));
+            }
         }
     }
     UNROLL for (uint t = 0; t < TOKENS; t++) totals[t * THREADS + THREAD] = total[t];
+    if (norms) {
+        float square = sum_within(own_squares, LANE, columns / 32);
+        ROLLED for (uint first = LANE + 128; first < columns / 32; first += 128)
+            square += sum_within(four_squares(first, first_input + TEAM, columns / 32), first, columns / 32);
+        squares[THREAD] = square;
+    }
     barrier();
 
     float result = 0.0;

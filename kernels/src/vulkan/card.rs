@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use super::error::Named;
 use super::instance::Instance;
+use crate::gpu::kernel::Multiplier;
 use crate::gpu::{Card, Kind, Reach, uuid_text};
 
 /// What the shaders take.
@@ -44,6 +45,15 @@ pub struct Physical {
     /// Integer dot products that are worth using, and `VK_EXT_memory_budget`.
     pub has_dot: bool,
     pub has_budget: bool,
+}
+
+impl Physical {
+    pub fn multiplier(&self) -> Multiplier {
+        match self.has_dot {
+            true => Multiplier::Dot,
+            false => Multiplier::Floats,
+        }
+    }
 }
 
 /// The loader's order changes with the desktop and the environment, so cards are numbered by their

@@ -4,10 +4,11 @@ use ash::vk;
 use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
 
 use super::Error;
+use super::bindings::{ALL_ARGUMENT_BYTES, ARGUMENT_BYTES, Bindings};
 use super::device::Device;
 use super::error::Named;
 use super::memory::Place;
-use super::pipelines::{ALL_ARGUMENT_BYTES, ARGUMENT_BYTES, Bindings, Launch};
+use super::pipelines::Launch;
 
 /// The blocks that every card takes along each side of a dispatch.
 const LONGEST_SIDE: usize = 65_535;

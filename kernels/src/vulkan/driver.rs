@@ -7,10 +7,11 @@ use std::rc::Rc;
 use ash::vk;
 
 use super::Error;
+use super::bindings::Bindings;
 use super::commands::{Command, Commands, Dispatch, parts};
 use super::device::Device;
 use super::memory::{Buffers, Place};
-use super::pipelines::{Bindings, Pipelines};
+use super::pipelines::Pipelines;
 use super::queue::Queue;
 use crate::gpu::driver::{Address, Driver, Event, Graph, Grid, READING_WORK, Report, Waiting};
 use crate::gpu::kernel::Kernel;
@@ -30,8 +31,8 @@ pub struct Context {
     /// Once commands have been lost, nothing that follows them can be trusted.
     failure: RefCell<Option<Error>>,
     buffers: RefCell<Buffers>,
-    pipelines: RefCell<Pipelines>,
     bindings: Bindings,
+    pipelines: RefCell<Pipelines>,
     device: Rc<Device>,
     report: Report,
 }
@@ -39,14 +40,15 @@ pub struct Context {
 impl Context {
     pub fn new(device: Device, report: Report) -> Result<Self, Error> {
         let device = Rc::new(device);
+        let pipelines = Pipelines::new(&device)?;
         Ok(Self {
             queue: RefCell::new(Queue::new(&device)?),
             pending: RefCell::default(),
             captured: RefCell::default(),
             failure: RefCell::default(),
             buffers: RefCell::new(Buffers::new(&device)),
-            pipelines: RefCell::new(Pipelines::new(&device)?),
-            bindings: Bindings::new(&device)?,
+            bindings: Bindings::new(&device, &pipelines)?,
+            pipelines: RefCell::new(pipelines),
             device,
             report,
         })
@@ -199,7 +201,7 @@ impl Driver for Context {
         let mut pipelines = self.pipelines.borrow_mut();
         if pipelines.get(kernel).is_none() {
             (self.report)(Activity::Compiling);
-            pipelines.compile(kernel, &self.bindings)?;
+            pipelines.compile(kernel)?;
             (self.report)(Activity::Worked);
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! AMD's and Intel's cards, and any other with a Vulkan driver. The loader is opened at run time, and
 //! the driver is given SPIR-V from `kernels/vulkan/`.
 
+mod bindings;
 mod card;
 mod commands;
 mod device;
@@ -23,7 +24,6 @@ use instance::Instance;
 pub use shaders::shader_code;
 
 use crate::gpu::driver::{Opened, Report};
-use crate::gpu::kernel::Multiplier;
 use crate::gpu::{self, Card};
 
 pub(crate) fn discover() -> Result<Vec<Card>, Error> {
@@ -37,11 +37,7 @@ pub(crate) fn open(uuid: &str, report: Report) -> Result<Opened, gpu::Error> {
     let physical = found.find(|physical| physical.card.uuid == uuid);
     let physical = physical.ok_or_else(|| Error::Missing(uuid.to_owned()))?;
     physical.card.supported()?;
-    let multiplier = match physical.has_dot {
-        true => Multiplier::Dot,
-        false => Multiplier::Floats,
-    };
-    let card = physical.card.clone();
+    let (card, multiplier) = (physical.card.clone(), physical.multiplier());
     let context = driver::Context::new(Device::new(instance, physical)?, report)?;
     Ok((card, Rc::new(context), multiplier))
 }

@@ -1,9 +1,4 @@
-//! Compiled kernels, and how they are given their arguments. The driver compiles only those that a
-//! model needs.
-//!
-//! Arguments are longer than the 128 bytes of push constants that every card has. So each command
-//! buffer starts by writing those of its launches into one uniform buffer on the card, where a shader
-//! reads them without crossing the bus.
+//! Compiled kernels. The driver compiles only those that a model needs.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -13,102 +8,19 @@ use ash::vk;
 use super::Error;
 use super::device::Device;
 use super::error::Named;
-use super::memory::{Buffer, Use};
 use super::shaders::source_of;
 use crate::gpu::kernel::Kernel;
 
-/// As much as `vkCmdUpdateBuffer` takes.
-pub const ALL_ARGUMENT_BYTES: usize = 65_536;
-/// No kernel's struct is longer.
-pub const ARGUMENT_BYTES: usize = 256;
-
 /// The push constants of `block.glsl`: the first block of a dispatch, and the whole launch's grid.
 pub type Launch = [[u32; 4]; 2];
-
-/// What all pipelines share.
-pub struct Bindings {
-    device: Rc<Device>,
-    pub arguments: Buffer,
-    set_layout: vk::DescriptorSetLayout,
-    pool: vk::DescriptorPool,
-    pub set: vk::DescriptorSet,
-    pub layout: vk::PipelineLayout,
-}
-
-impl Bindings {
-    pub fn new(device: &Rc<Device>) -> Result<Self, Error> {
-        let bytes = (ALL_ARGUMENT_BYTES + ARGUMENT_BYTES) as u64;
-        let mut made = Self {
-            device: Rc::clone(device),
-            arguments: Buffer::new(device, bytes, Use::Arguments)?,
-            set_layout: vk::DescriptorSetLayout::null(),
-            pool: vk::DescriptorPool::null(),
-            set: vk::DescriptorSet::null(),
-            layout: vk::PipelineLayout::null(),
-        };
-        let (kind, stage) = (
-            vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC,
-            vk::ShaderStageFlags::COMPUTE,
-        );
-        let bindings = [vk::DescriptorSetLayoutBinding::default()
-            .descriptor_type(kind)
-            .descriptor_count(1)
-            .stage_flags(stage)];
-        let sizes = [vk::DescriptorPoolSize::default()
-            .ty(kind)
-            .descriptor_count(1)];
-        let pushed = [vk::PushConstantRange::default()
-            .stage_flags(stage)
-            .size(size_of::<Launch>() as u32)];
-        let buffers = [vk::DescriptorBufferInfo::default()
-            .buffer(made.arguments.handle)
-            .range(ARGUMENT_BYTES as u64)];
-        // SAFETY: each info points only to the arrays above, and to handles that are live.
-        unsafe {
-            let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
-            made.set_layout = (device.create_descriptor_set_layout(&info, None))
-                .named("vkCreateDescriptorSetLayout")?;
-            let set_layouts = [made.set_layout];
-
-            let info = vk::PipelineLayoutCreateInfo::default()
-                .set_layouts(&set_layouts)
-                .push_constant_ranges(&pushed);
-            made.layout =
-                (device.create_pipeline_layout(&info, None)).named("vkCreatePipelineLayout")?;
-
-            let info = vk::DescriptorPoolCreateInfo::default()
-                .max_sets(1)
-                .pool_sizes(&sizes);
-            made.pool =
-                (device.create_descriptor_pool(&info, None)).named("vkCreateDescriptorPool")?;
-            let info = vk::DescriptorSetAllocateInfo::default()
-                .descriptor_pool(made.pool)
-                .set_layouts(&set_layouts);
-            made.set =
-                (device.allocate_descriptor_sets(&info)).named("vkAllocateDescriptorSets")?[0];
-            let write = vk::WriteDescriptorSet::default()
-                .dst_set(made.set)
-                .descriptor_type(kind)
-                .buffer_info(&buffers);
-            device.update_descriptor_sets(&[write], &[]);
-        }
-        Ok(made)
-    }
-}
-
-impl Drop for Bindings {
-    fn drop(&mut self) {
-        // SAFETY: the queue has been waited for. Any handle may be null.
-        unsafe {
-            self.device.destroy_descriptor_pool(self.pool, None);
-            self.device.destroy_pipeline_layout(self.layout, None);
-            (self.device).destroy_descriptor_set_layout(self.set_layout, None);
-        }
-    }
-}
+/// The one descriptor that shaders have.
+pub const ARGUMENTS: vk::DescriptorType = vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC;
 
 pub struct Pipelines {
     device: Rc<Device>,
+    /// All pipelines share these two.
+    pub set_layout: vk::DescriptorSetLayout,
+    pub layout: vk::PipelineLayout,
     cache: vk::PipelineCache,
     /// Its size when it was last restored or taken.
     known_bytes: usize,
@@ -119,23 +31,46 @@ pub struct Pipelines {
 
 impl Pipelines {
     pub fn new(device: &Rc<Device>) -> Result<Self, Error> {
-        let info = vk::PipelineCacheCreateInfo::default();
-        // SAFETY: `info` points to nothing.
-        let cache = unsafe { device.create_pipeline_cache(&info, None) };
-        Ok(Self {
-            cache: cache.named("vkCreatePipelineCache")?,
+        let mut made = Self {
             device: Rc::clone(device),
+            set_layout: vk::DescriptorSetLayout::null(),
+            layout: vk::PipelineLayout::null(),
+            cache: vk::PipelineCache::null(),
             known_bytes: 0,
             compiled: false,
             by_kernel: HashMap::new(),
-        })
+        };
+        let stage = vk::ShaderStageFlags::COMPUTE;
+        let bindings = [vk::DescriptorSetLayoutBinding::default()
+            .descriptor_type(ARGUMENTS)
+            .descriptor_count(1)
+            .stage_flags(stage)];
+        let pushed = [vk::PushConstantRange::default()
+            .stage_flags(stage)
+            .size(size_of::<Launch>() as u32)];
+        // SAFETY: each info points only to the arrays here, and to handles that are live.
+        unsafe {
+            let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
+            made.set_layout = (device.create_descriptor_set_layout(&info, None))
+                .named("vkCreateDescriptorSetLayout")?;
+            let set_layouts = [made.set_layout];
+            let info = vk::PipelineLayoutCreateInfo::default()
+                .set_layouts(&set_layouts)
+                .push_constant_ranges(&pushed);
+            made.layout =
+                (device.create_pipeline_layout(&info, None)).named("vkCreatePipelineLayout")?;
+            let info = vk::PipelineCacheCreateInfo::default();
+            made.cache =
+                (device.create_pipeline_cache(&info, None)).named("vkCreatePipelineCache")?;
+        }
+        Ok(made)
     }
 
     pub fn get(&self, kernel: Kernel) -> Option<vk::Pipeline> {
         self.by_kernel.get(&kernel).copied()
     }
 
-    pub fn compile(&mut self, kernel: Kernel, bindings: &Bindings) -> Result<(), Error> {
+    pub fn compile(&mut self, kernel: Kernel) -> Result<(), Error> {
         let (code, constants) = source_of(kernel);
         let words = code.as_chunks().0.iter();
         let words: Vec<_> = words.map(|word| u32::from_le_bytes(*word)).collect();
@@ -160,7 +95,7 @@ impl Pipelines {
                 .specialization_info(&specialization);
             let info = vk::ComputePipelineCreateInfo::default()
                 .stage(stage)
-                .layout(bindings.layout);
+                .layout(self.layout);
             let made = (self.device).create_compute_pipelines(self.cache, &[info], None);
             self.device.destroy_shader_module(module, None);
             made
@@ -196,12 +131,14 @@ impl Pipelines {
 
 impl Drop for Pipelines {
     fn drop(&mut self) {
-        // SAFETY: the queue has been waited for.
+        // SAFETY: the queue has been waited for. Any handle may be null.
         unsafe {
             for pipeline in self.by_kernel.values() {
                 self.device.destroy_pipeline(*pipeline, None);
             }
             self.device.destroy_pipeline_cache(self.cache, None);
+            self.device.destroy_pipeline_layout(self.layout, None);
+            (self.device).destroy_descriptor_set_layout(self.set_layout, None);
         }
     }
 }

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use ash::vk;
 
 use super::Error;
+use super::bindings::Bindings;
 use super::commands::Commands;
 use super::device::Device;
 use super::error::Named;
-use super::pipelines::Bindings;
 
 pub struct Queue {
     device: Rc<Device>,

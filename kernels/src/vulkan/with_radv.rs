@@ -4,6 +4,8 @@
 use std::process::Command;
 use std::rc::Rc;
 
+use super::pipelines::Pipelines;
+use super::{Device, Instance, card};
 use crate::Format::{self, *};
 use crate::gpu::kernel::{Kernel, Multiplier};
 
@@ -41,13 +43,17 @@ fn kernels(multiplier: Multiplier) -> Vec<Kernel> {
     kernels
 }
 
-/// In the process that RADV prints in.
+/// In the process that RADV prints in. With no card it has no queue, so no more than this is opened.
 fn compile_all() {
-    let uuid = super::discover().unwrap().remove(0).uuid;
-    let (_, context, multiplier) = super::open(&uuid, Rc::new(|_| ())).unwrap();
+    let instance = Instance::new().unwrap();
+    let physical = card::list(&instance).unwrap().remove(0);
+    physical.card.supported().unwrap();
+    let multiplier = physical.multiplier();
+    let device = Rc::new(Device::new(instance, physical).unwrap());
+    let mut pipelines = Pipelines::new(&device).unwrap();
     for kernel in kernels(multiplier) {
         eprintln!("{MARK}{kernel:?}");
-        context.load(kernel).unwrap();
+        pipelines.compile(kernel).unwrap();
     }
 }
 

@@ -7,8 +7,8 @@ use pilotlight_kernels::Backend;
 use pilotlight_kernels::cpu::{Cpu, KernelSet};
 use pilotlight_kernels::gpu::{self, Api, Card, Gpu, HostCpu, Kind};
 
-/// If this is set, the suite checks cards instead of the CPU: those of `cuda`, those of `vulkan`, or
-/// with `software` what Vulkan has that is no card.
+/// If this is set, the suite checks cards instead of the CPU: all of `cuda` or of `vulkan`, or one
+/// such as `vulkan:0`, which may be a software renderer.
 pub const CARDS: &str = "PILOTLIGHT_TEST_CARDS";
 
 /// If this is set, the CPU must pick the kernel set that it names, and the suite checks only that.
@@ -24,15 +24,17 @@ pub fn backends() -> Vec<Named> {
     if !on_cards() {
         return cpus(2);
     }
-    let (api, software) = match &*std::env::var(CARDS).unwrap() {
-        "cuda" => (Api::Cuda, false),
-        "vulkan" => (Api::Vulkan, false),
-        "software" => (Api::Vulkan, true),
-        other => panic!("{CARDS} is {other:?}, and must be cuda, vulkan or software"),
+    let wanted = std::env::var(CARDS).unwrap();
+    let (api, number) = wanted.split_once(':').unzip();
+    let number = number.map(|number| number.parse::<u32>().unwrap());
+    let api = match api.unwrap_or(&wanted) {
+        "cuda" => Api::Cuda,
+        "vulkan" => Api::Vulkan,
+        _ => panic!("{CARDS} is {wanted:?}, and must be cuda, vulkan, or one such as vulkan:0"),
     };
     let cards = gpu::discover(api).unwrap_or_else(|error| panic!("{CARDS} is set, and {error}"));
     let (cards, old): (Vec<_>, Vec<_>) = (cards.into_iter())
-        .filter(|card| (card.kind() == Kind::Software) == software)
+        .filter(|card| number.map_or(card.kind() != Kind::Software, |it| it == card.ordinal))
         .partition(|card| card.supported().is_ok());
     static NAMED: Once = Once::new();
     NAMED.call_once(|| {

@@ -104,6 +104,15 @@ fn a_product_is_as_exact_when_another_makes_its_input() {
     }
 }
 
+/// As wide as the largest models are, and a group more.
+#[test]
+fn a_product_finishes_the_norm_of_a_very_wide_input() {
+    for format in [Format::Q4_0, Format::F32] {
+        let bench = Bench::product(format, 33, 8192 + 32).after_another();
+        check(&bench, 4, &[&[1, 3]], EXACT, &format!("{format:?}"));
+    }
+}
+
 #[test]
 fn every_batch_size_from_1_to_512_gives_the_same_product() {
     let bench = Bench::product(Format::Q4_0, 9, 32);

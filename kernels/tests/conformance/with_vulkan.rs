@@ -24,7 +24,7 @@ fn run(options: &[&str], filter: &str) -> String {
         "--test-threads=1",
         "--nocapture",
     ]);
-    let output = command.env(CARDS, "software").output().unwrap();
+    let output = command.env(CARDS, "vulkan:0").output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(
         output.status.success() && !printed.contains("running 0 tests"),

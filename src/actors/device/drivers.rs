@@ -32,7 +32,7 @@ pub fn caches(api: Api) -> Vec<PathBuf> {
     }
 }
 
-/// The variables to set for a worker. Those that the user has set are left as they are.
+/// The variables to set for a worker. But for the last, the user's own settings stand.
 pub fn environment(api: Api) -> Vec<(&'static str, &'static str)> {
     if api == Api::Cuda {
         return Vec::new();
@@ -52,5 +52,7 @@ pub fn environment(api: Api) -> Vec<(&'static str, &'static str)> {
             .then_some(("MESA_SHADER_CACHE_DISABLE", "true")),
     );
     variables.retain(|(name, _)| env::var_os(name).is_none());
+    // A Mesa that was built without memfd makes its unnamed files here, and crashes if it cannot.
+    variables.push(("XDG_RUNTIME_DIR", "/dev/shm"));
     variables
 }

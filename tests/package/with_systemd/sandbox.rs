@@ -65,6 +65,49 @@ fn a_simulated_gpu_computes_in_the_sandbox_and_its_loss_shows_in_the_status_line
     assert_eq!(machine.property("NRestarts"), "0");
 }
 
+mod with_vulkan {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs systemd in a container, and lavapipe"]
+    fn lavapipe_computes_in_the_sandbox_and_its_pipelines_are_cached() {
+        let machine = Machine::bare();
+        // The loader, the driver, and what they need but for the C library.
+        let prefix = std::env::var("PILOTLIGHT_TEST_VULKAN").expect("tests/run sets this");
+        let copy = r#"set -e; mkdir "$1"
+            for file in $(find "$0/lib" -maxdepth 2 -name libvulkan.so.1 -o -name libvulkan_lvp.so); do
+                cp $file $(ldd $file | awk '$3 ~ "^/" && $1 !~ /^lib(c|m|dl|rt|pthread)\./ {print $3}') "$1"
+            done"#;
+        output(
+            Command::new("sh")
+                .args(["-c", copy, &prefix])
+                .arg(machine.path("/opt/mesa")),
+        );
+        let driver = json!({"library_path": "/opt/mesa/libvulkan_lvp.so", "api_version": "1.3.0"});
+        let manifest = json!({"file_format_version": "1.0.0", "ICD": driver});
+        machine.write("/usr/share/vulkan/icd.d/lvp_icd.json", manifest.to_string());
+        machine.drop_in(
+            "mesa",
+            "Environment=LD_LIBRARY_PATH=/opt/mesa VK_LOADER_DRIVERS_DISABLE=",
+        );
+        machine.install_with("devices.use = 'vulkan:0'");
+
+        let done = machine
+            .begin(json!({"prompt": "Hello", "temperature": 0}))
+            .end();
+        assert!(
+            done["text"] == ANSWER && done["devices"] == json!(["vulkan:0"]),
+            "{done}"
+        );
+        assert_says(
+            &machine.run("ls /var/cache/pilotlight/pilotlight/vulkan"),
+            ".pipelines",
+        );
+        let journal = machine.run("journalctl -u pilotlight");
+        assert!(!journal.contains("The worker for"), "{journal}");
+    }
+}
+
 #[test]
 #[ignore = "needs systemd in a container"]
 fn the_daemon_is_unprivileged_and_sees_a_home_only_as_it_is_told() {

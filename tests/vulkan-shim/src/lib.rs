@@ -27,6 +27,13 @@ fn symbol(name: &str) -> *mut c_void {
     static LOADER: OnceLock<usize> = OnceLock::new();
     let text = |text: String| CString::new(text).expect("it has no zero");
     let loader = LOADER.get_or_init(|| {
+        // Once this library was unloaded, its name would find the real loader.
+        unsafe {
+            libc::dlopen(
+                c"libvulkan.so.1".as_ptr(),
+                libc::RTLD_NOW | libc::RTLD_NODELETE,
+            )
+        };
         let path = text(std::env::var("VULKAN_SHIM_LOADER").expect("`run` sets this"));
         let loader = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_DEEPBIND) };
         assert!(!loader.is_null(), "{path:?} cannot be loaded");

@@ -9,7 +9,6 @@
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
-#extension GL_EXT_scalar_block_layout : require
 
 #ifndef THREADS
 #define THREADS 256u
@@ -22,7 +21,9 @@ layout(local_size_x = THREADS) in;
 // A long launch is dispatched in parts, so the built-in numbers are those of a part.
 layout(push_constant) uniform Launch {
     uvec3 first_block;
+    uint arguments_low;
     uvec3 grid;
+    uint arguments_high;
 } launch;
 
 #define BLOCK (gl_WorkGroupID + launch.first_block)
@@ -33,7 +34,9 @@ layout(push_constant) uniform Launch {
 const uint TEAMS = THREADS / 32u;
 
 // The struct of src/gpu/arguments.rs that a shader takes, which it then knows as `a`.
-#define ARGUMENTS(Type) layout(binding = 0, std430) uniform Arguments { Type a; }
+#define ARGUMENTS(Type)                                                \
+    REFERENCE(16) restrict readonly buffer Arguments { Type given; }; \
+    Type a = Arguments(Address(launch.arguments_low, launch.arguments_high)).given
 
 // The low and the high word, since not every card has 64-bit integers. Zero is none.
 #define Address uvec2

@@ -37,8 +37,7 @@ def compile_module(tools: Path, arguments: list[str]) -> bytes:
 
     # Optimising is left to the driver, which alone knows the specialization constants.
     code = run("glslc", "--target-env=vulkan1.2", "-Werror", "-o", "-", *arguments)
-    target = ["--target-env", "vulkan1.2", "--uniform-buffer-standard-layout"]
-    run("spirv-val", *target, "-", given=code)
+    run("spirv-val", "--target-env", "vulkan1.2", "-", given=code)
     trim = ["--strip-debug", "--eliminate-dead-functions", "--skip-validation"]
     return run("spirv-opt", "--target-env=vulkan1.2", *trim, "-", "-o", "-", given=code)
 

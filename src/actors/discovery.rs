@@ -32,15 +32,15 @@ pub struct Known {
     /// As the last roster has them.
     pub listed: Vec<Card>,
     /// These two are as in the findings.
-    pub failing: Vec<String>,
-    pub speeds: BTreeMap<String, f64>,
-    /// Whether it must leave the disk as it is.
-    pub read_only: bool,
+    pub left_to_vulkan: Vec<String>,
+    pub speeds: BTreeMap<String, Result<f64, String>>,
+    /// It is to time nothing, which takes long and writes a file.
+    pub hurried: bool,
 }
 
 pub struct Found {
     pub roster: Roster,
-    pub speeds: BTreeMap<String, f64>,
+    pub speeds: BTreeMap<String, Result<f64, String>>,
     /// What is wrong with the file of cards that have worked here.
     pub file_trouble: Option<String>,
 }
@@ -70,34 +70,33 @@ pub async fn find(config: &Config, known: Known, alive: oneshot::Sender<()>) -> 
     let reading = off_task(move || (host::displays(), NvidiaDriver::read(), file.read()));
     let (bus, driver, proven) = reading.await.unwrap_or((Vec::new(), None, Ok(Vec::new())));
     let file_trouble = proven.as_ref().err().map(ToString::to_string);
-    let speeds = known.speeds.into_iter();
     let mut findings = Findings {
         cuda: CudaFindings {
             cards: cuda,
             driver,
             mask,
-            failing: known.failing,
+            left_to_vulkan: known.left_to_vulkan,
         },
         vulkan: VulkanFindings {
             cards: vulkan,
             hiding,
-            speeds: speeds.map(|(uuid, speed)| (uuid, Ok(speed))).collect(),
+            speeds: known.speeds,
         },
         bus,
         proven: proven.unwrap_or_default(),
         proven_file,
     };
     for card in Roster::new(&config.devices, &findings, &known.listed).untimed {
-        let speed = scouts.time(&card, known.read_only).await;
-        findings.vulkan.speeds.insert(card.uuid, speed);
+        let speed = scouts.time(&card, known.hurried).await;
+        findings
+            .vulkan
+            .speeds
+            .extend(speed.map(|speed| (card.uuid, speed)));
     }
     let roster = Roster::new(&config.devices, &findings, &known.listed);
-    let speeds = findings.vulkan.speeds.into_iter();
     Found {
         roster,
-        speeds: speeds
-            .filter_map(|(uuid, speed)| Some((uuid, speed.ok()?)))
-            .collect(),
+        speeds: findings.vulkan.speeds,
         file_trouble,
     }
 }
@@ -130,39 +129,29 @@ impl Scouts<'_> {
     }
 
     /// An integrated GPU's speed, where the CPU's is 1.
-    async fn time(&self, card: &Card, read_only: bool) -> Result<f64, String> {
+    async fn time(&self, card: &Card, hurried: bool) -> Option<Result<f64, String>> {
         let host = HostCpu {
             threads: (self.config.cpu.threads).unwrap_or_else(|| Cores::read().threads),
             cap: self.config.cpu.kernels,
         };
         let key = format!("{} {:?} {host:?}", env!("CARGO_PKG_VERSION"), card.reach);
         let name = format!("{}.speed", card.uuid);
-        let file = vulkan_cache().map(|folder| VulkanCache::new(&folder, &name, [key.as_bytes()]));
-        let file = Arc::new(file);
-        let kept = Arc::clone(&file);
-        let kept = off_task(move || {
-            let file = kept.as_ref().as_ref()?;
-            let bytes = file
-                .read()
-                .filter(|_| file.age().is_some_and(|age| age < SPEED_KEPT))?;
-            Some(f64::from_le_bytes(bytes.try_into().ok()?))
-        });
-        if let Ok(Some(speed)) = kept.await {
-            return Ok(speed);
+        let file = || Some(VulkanCache::new(&vulkan_cache()?, &name, [key.as_bytes()]));
+        let kept = file();
+        if let Ok(Some(speed)) = off_task(move || kept_speed(&kept?)).await {
+            return Some(Ok(speed));
+        }
+        if hurried {
+            return None;
         }
         let speed = match self.ask(card.api(), Order::Race(card.clone(), host)).await {
-            Ok(Answer::Raced(speed)) => speed?,
-            outcome => return Err(outcome.err().unwrap_or_else(nonsense).to_string()),
+            Ok(Answer::Raced(speed)) => speed,
+            outcome => Err(outcome.err().unwrap_or_else(nonsense).to_string()),
         };
-        if !read_only {
-            let _ = off_task(move || {
-                file.as_ref()
-                    .as_ref()
-                    .map(|it| it.write(&speed.to_le_bytes()))
-            })
-            .await;
+        if let (Ok(speed), Some(file)) = (speed.clone(), file()) {
+            let _ = off_task(move || file.write(&speed.to_le_bytes())).await;
         }
-        Ok(speed)
+        Some(speed)
     }
 
     /// Gives a worker of its own one order.
@@ -186,6 +175,11 @@ impl Scouts<'_> {
             Err(_) => Err(Cause::Hung(patience)),
         }
     }
+}
+
+fn kept_speed(file: &VulkanCache) -> Option<f64> {
+    file.age().filter(|age| *age < SPEED_KEPT)?;
+    Some(f64::from_le_bytes(file.read()?.try_into().ok()?))
 }
 
 async fn exchange(socket: std::os::unix::net::UnixStream, order: &Order) -> io::Result<Answer> {

@@ -54,8 +54,8 @@ pub struct Fallback {
     pub available: u64,
 }
 
-pub(super) fn is_zero(count: &usize) -> bool {
-    *count == 0
+pub(super) fn is_zero<T: Default + PartialEq>(count: &T) -> bool {
+    *count == T::default()
 }
 
 impl DeviceLayout {

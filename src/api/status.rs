@@ -140,9 +140,9 @@ pub struct DeviceStatus {
 pub struct CardMemory {
     pub free: u64,
     pub total: u64,
-    /// It is the host's memory too, as an integrated GPU's is.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub shared: bool,
+    /// As much of the total as is the host's memory too, as an integrated GPU's is.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub shared: u64,
 }
 
 /// Weights on their way to a card, in bytes.

@@ -124,7 +124,7 @@ impl fmt::Display for CardName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Id(id) => id.fmt(f),
-            Self::Uuid(digits) => write!(f, "the UUID {}…", &digits[..8]),
+            Self::Uuid(digits) => write!(f, "the UUID {digits}"),
             Self::Pci(PciAddress([domain, bus, slot, function])) => {
                 write!(f, "{domain:04x}:{bus:02x}:{slot:02x}.{function:x}")
             }

@@ -29,7 +29,7 @@ pub async fn examine(patient: &Patient) -> (Vec<Finding>, u64) {
         None => {
             let (alive, _) = tokio::sync::oneshot::channel();
             let known = Known {
-                read_only: true,
+                hurried: true,
                 ..Known::default()
             };
             let found = discovery::find(&patient.config, known, alive).await;
@@ -64,6 +64,9 @@ fn judge(roster: &Roster) -> (Vec<Finding>, u64) {
     {
         let card = format!("{id} ({})", label(name, pci));
         findings.push(match standing {
+            Standing::Usable(found) if roster.untimed.contains(found) => GPU.ok(format!(
+                "{card} will be used if it proves faster than the CPU when a daemon starts."
+            )),
             Standing::Usable(found) => {
                 bytes += own_memory.unwrap_or(found.memory).saturating_sub(*reserve);
                 GPU.ok(format!("{card} can be used, with {}.", Bytes(found.memory)))
@@ -97,8 +100,8 @@ fn judge_running(status: &Status) -> (Vec<Finding>, u64) {
         };
         bytes += device
             .memory
-            .filter(|it| works && !it.shared)
-            .map_or(0, |it| it.total);
+            .filter(|_| works)
+            .map_or(0, |it| it.total.saturating_sub(it.shared));
         let own = format!("{} ", device.id);
         let missed = !works && status.reasons.iter().any(|it| it.starts_with(&own));
         findings.push(match &device.reason {

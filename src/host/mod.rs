@@ -29,7 +29,7 @@ pub use cores::Cores;
 pub use cpu_name::cpu_name;
 pub use device_file::Bar;
 pub use memory::Memory;
-pub use nvidia::{NvidiaDriver, UVM};
+pub use nvidia::{CONTROL, NvidiaDriver, UVM};
 pub use pci::{PciCard, Vendor, displays};
 pub use ports::PortHolder;
 pub use process::Effort;

@@ -6,7 +6,7 @@ use super::device_file::{Bar, bar};
 use super::pci;
 use super::root::Root;
 
-const CONTROL: &str = "/dev/nvidiactl";
+pub const CONTROL: &str = "/dev/nvidiactl";
 pub const UVM: &str = "/dev/nvidia-uvm";
 const LIBRARY_FOLDERS: [&str; 5] = [
     "/usr/lib/x86_64-linux-gnu",

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use pilotlight_kernels::gpu::Kind;
+
 use super::device_file::{Bar, bar};
 use super::root::Root;
 
@@ -43,6 +45,20 @@ impl Vendor {
 }
 
 impl PciCard {
+    /// For AMD's and Intel's. A card that is too old to be missed counts as integrated.
+    pub fn kind(&self) -> Kind {
+        match (self.vendor, self.model) {
+            // Vega, and Polaris.
+            (Vendor::AMD, 0x66a0..=0x66af | 0x6860..=0x687f)
+            | (Vendor::AMD, 0x67c0..=0x67ff | 0x6980..=0x699f | 0x6fdf)
+            // Fiji and every Navi, between which lie the Instincts.
+            | (Vendor::AMD, 0x7300..=0x7362 | 0x73a0..=0x73ff | 0x7420..=0x749f | 0x7550..=0x759f)
+            // DG1, Alchemist and Battlemage.
+            | (Vendor::INTEL, 0x4905..=0x4909 | 0x5690..=0x56cf | 0xe200..=0xe2ff) => Kind::Discrete,
+            _ => Kind::Integrated,
+        }
+    }
+
     pub fn is_lent(&self) -> bool {
         matches!(
             self.driver.as_deref(),

@@ -73,9 +73,9 @@ impl ProvenCards {
         }
     }
 
-    /// A card that is new here replaces the one that had its slot. The file is written only if
-    /// that changes it.
-    pub fn remember(&self, card: ProvenCard) -> Result<(), ProvenError> {
+    /// A card that is new here replaces the one that had its slot, or under Vulkan one of its name that
+    /// is not among the UUIDs that are `listed`. The file is written only if that changes it.
+    pub fn remember(&self, card: ProvenCard, listed: &[String]) -> Result<(), ProvenError> {
         let failed = |cause| ProvenError::Io {
             path: self.path(),
             cause,
@@ -91,6 +91,12 @@ impl ProvenCards {
             Some(known) => *known = card,
             None => {
                 cards.retain(|it| it.api != card.api || it.pci != card.pci || it.pci.is_empty());
+                let has_moved = |it: &ProvenCard| {
+                    (it.api, &it.name) == (Api::Vulkan, &card.name) && !listed.contains(&it.uuid)
+                };
+                if let (Some(old), Api::Vulkan) = (cards.iter().position(has_moved), card.api) {
+                    cards.remove(old);
+                }
                 cards.push(card);
             }
         }
@@ -140,7 +146,7 @@ mod tests {
         let file = ProvenCards::new(folder.path().join("state"));
         assert_eq!(file.read().unwrap(), []);
         for (uuid, pci) in [("a", "1"), ("b", "2"), ("c", "3"), ("b", "1"), ("d", "3")] {
-            file.remember(card(uuid, pci)).unwrap();
+            file.remember(card(uuid, pci), &[]).unwrap();
         }
         assert_eq!(
             file.read().unwrap(),
@@ -158,8 +164,16 @@ mod tests {
             api: Api::Vulkan,
             ..card("b", "1")
         };
-        file.remember(twin.clone()).unwrap();
-        assert_eq!(file.read().unwrap(), [card("a", "1"), twin]);
+        file.remember(twin.clone(), &[]).unwrap();
+        assert_eq!(file.read().unwrap(), [card("a", "1"), twin.clone()]);
+
+        let moved = ProvenCard {
+            uuid: "c".into(),
+            pci: "2".into(),
+            ..twin
+        };
+        file.remember(moved.clone(), &["c".into()]).unwrap();
+        assert_eq!(file.read().unwrap(), [card("a", "1"), moved]);
     }
 
     #[test]
@@ -169,12 +183,12 @@ mod tests {
         for damaged in ["", "[1]", "{\"format\": 1, \"cards\": [{"] {
             fs::write(file.path(), damaged).unwrap();
             assert!(matches!(file.read(), Err(ProvenError::Damaged(_))));
-            file.remember(card("a", "1")).unwrap();
+            file.remember(card("a", "1"), &[]).unwrap();
             assert_eq!(file.read().unwrap().len(), 1);
         }
         let later = "{\"format\": 2, \"cards\": {}}";
         fs::write(file.path(), later).unwrap();
-        let refusal = file.remember(card("a", "1"));
+        let refusal = file.remember(card("a", "1"), &[]);
         assert!(matches!(refusal, Err(ProvenError::Later { format: 2, .. })));
         assert_eq!(fs::read_to_string(file.path()).unwrap(), later);
     }

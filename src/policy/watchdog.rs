@@ -27,6 +27,7 @@ pub struct Watchdog {
     unanswered: VecDeque<Task>,
     quiet_ticks: u32,
     rest: Duration,
+    longest_rest: Duration,
     /// The longest silence of the task in hand, and of the last finished step of each kind. A
     /// silence may start just before a tick, so its first does not count.
     longest: u32,
@@ -81,10 +82,17 @@ impl Watchdog {
             unanswered: VecDeque::new(),
             quiet_ticks: 0,
             rest: FIRST_REST,
+            longest_rest: LONGEST_REST,
             longest: 0,
             in_generation: 0,
             in_prompt: 0,
         }
+    }
+
+    /// amdgpu powers down a card with no display after five idle seconds, and first copies all its
+    /// memory to the host. Pings that never rest for that long prevent it.
+    pub fn keep_card_awake(&mut self) {
+        self.longest_rest = FIRST_REST;
     }
 
     pub fn asked(&mut self, task: Task) {
@@ -130,7 +138,7 @@ impl Watchdog {
         self.longest = self.longest.max(self.quiet_ticks.saturating_sub(1));
         match self.unanswered.front().map(|task| self.limit(*task)) {
             None => {
-                self.rest = LONGEST_REST.min(2 * self.rest);
+                self.rest = self.longest_rest.min(2 * self.rest);
                 Verdict::Ping
             }
             Some(patience) if TICK * self.quiet_ticks >= patience => Verdict::Hung(patience),
@@ -219,5 +227,8 @@ mod tests {
         watchdog.asked(Task::Generate);
         watchdog.answered();
         assert_eq!(watchdog.pace(), FIRST_REST);
+
+        watchdog.keep_card_awake();
+        assert!((0..5).all(|_| watchdog.tick(0) == Verdict::Ping && watchdog.pace() == FIRST_REST));
     }
 }

@@ -178,11 +178,8 @@ impl Encoder<'_> {
             blocks: [sets, splits, singles],
             threads: heads.padded_size(),
             shared_bytes: heads.padded_size() * 2 * SPLIT_HEADS * size_of::<f32>(),
-            // A recording serves every length of context.
-            work: singles
-                * sets
-                * SPLIT_HEADS
-                * work_of_query(heads, self.spec.max_pages * PAGE_TOKENS),
+            // A recording serves every length of context, and all of a step's together fit the frames.
+            work: sets * SPLIT_HEADS * work_of_query(heads, self.spec.max_pages * PAGE_TOKENS),
         };
         self.launch(Kernel::AttendSplit(heads.padded_size()), grid, &arguments)?;
         let columns = heads.count * group * heads.size;

@@ -11,6 +11,10 @@ pub enum Error {
     Cuda(#[from] cuda::Error),
     #[error(transparent)]
     Vulkan(#[from] vulkan::Error),
+    #[error(
+        "its driver reported a step as done that was not, as when the kernel has reset the card; if this recurs, look in dmesg, and check the card's power, heat and riser"
+    )]
+    Unfinished,
 }
 
 impl Error {
@@ -19,6 +23,7 @@ impl Error {
         match self {
             Self::Cuda(error) => error.code().map(|code| code as i32),
             Self::Vulkan(error) => error.code(),
+            Self::Unfinished => None,
         }
     }
 
@@ -35,6 +40,7 @@ impl Error {
         match self {
             Self::Cuda(error) => error.is_out_of_memory(),
             Self::Vulkan(error) => error.is_out_of_memory(),
+            Self::Unfinished => false,
         }
     }
 }

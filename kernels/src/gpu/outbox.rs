@@ -9,11 +9,12 @@ use std::ops::Range;
 
 use half::f16;
 
+use super::Error;
 use super::driver::Pinned;
 use super::slots::{Shelf, Stored};
-use crate::{Batch, PAGE_TOKENS, PageId, Pages};
+use crate::{Batch, Fault, PAGE_TOKENS, PageId, Pages};
 
-/// A word that `append` sets if any state is not finite, and padding.
+/// A word that `append` sets if any state is not finite, and padding that the card clears.
 pub const ALARM_BYTES: usize = 32;
 const PREPARING_THREADS: usize = 4;
 
@@ -22,6 +23,21 @@ pub struct Piece {
     page: PageId,
     place: usize,
     tokens: Range<usize>,
+}
+
+/// Before a step, whose last copy will overwrite this. A card that is reset drops its work, and RADV
+/// may still end the wait for it with success. The last step's results would then pass for this one's.
+pub fn arm(outbox: &mut Pinned) {
+    outbox.bytes_mut()[..ALARM_BYTES].fill(u8::MAX);
+}
+
+/// After the wait for a step.
+pub fn check(outbox: &Pinned) -> Result<(), Fault> {
+    match outbox.part(0..ALARM_BYTES) {
+        [.., 1..=u8::MAX] => Err(Error::Unfinished.into()),
+        [0, 0, 0, 0, ..] => Ok(()),
+        _ => Err(Fault::NotFinite),
+    }
 }
 
 pub fn pieces(batch: &Batch) -> Vec<Piece> {

@@ -268,6 +268,7 @@ impl Stage for GpuStage {
         let shape = tables.fill(&self.spec, batch, &placements, self.host.tables.bytes_mut());
 
         let pieces = outbox::pieces(batch);
+        outbox::arm(&mut self.host.outbox);
 
         // Prompts seldom repeat a shape, and their kernels take far longer to run than to launch.
         if shape.tokens == shape.runs && !self.resident.seats.saving() {
@@ -290,8 +291,8 @@ impl Stage for GpuStage {
         output.copy_from_slice(bytemuck::cast_slice(
             self.host.output.part(0..size_of_val(output)),
         ));
-        let alarm = self.host.outbox.part(0..outbox::ALARM_BYTES);
-        if !all_finite(output) || alarm.iter().any(|byte| *byte != 0) {
+        outbox::check(&self.host.outbox)?;
+        if !all_finite(output) {
             return Err(Fault::NotFinite);
         }
         self.resident.seats.written(batch);

@@ -1,5 +1,6 @@
 //! Finding the cards, and what each can do, without making a device on any.
 
+use std::cmp::Reverse;
 use std::ffi::CStr;
 
 use ash::{amd, ext, khr, nv, vk};
@@ -38,10 +39,11 @@ pub struct Physical {
     pub card: Card,
     pub queue_family: u32,
     pub memory: vk::PhysicalDeviceMemoryProperties,
-    /// The heap that is the card's own memory.
-    pub heap: usize,
+    /// The heaps that are the card's memory, the best first.
+    pub heaps: Vec<usize>,
     pub largest_allocation: u64,
-    pub uniform_alignment: usize,
+    /// The host's cache is flushed in runs of this many bytes.
+    pub atom: u64,
     /// Integer dot products that are worth using, and `VK_EXT_memory_budget`.
     pub has_dot: bool,
     pub has_budget: bool,
@@ -151,10 +153,6 @@ impl Facts {
             (features.buffer_device_address != 0, "buffer addresses"),
             (features.timeline_semaphore != 0, "timeline semaphores"),
             (
-                features.uniform_buffer_standard_layout != 0,
-                "the standard layout of uniform buffers",
-            ),
-            (
                 self.features_1_1.storage_buffer16_bit_access != 0,
                 "16-bit storage",
             ),
@@ -206,6 +204,21 @@ impl Facts {
     }
 }
 
+/// A card of its own has one. RADV deals an integrated GPU's memory to two, and both are as fast.
+fn own_heaps(heaps: &[vk::MemoryHeap], kind: Kind) -> Vec<usize> {
+    let mut indices = Vec::from_iter(0..heaps.len());
+    indices.sort_by_key(|index| {
+        let vk::MemoryHeap { size, flags } = heaps[*index];
+        Reverse((flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL), size))
+    });
+    indices.truncate(if kind == Kind::Discrete {
+        1
+    } else {
+        heaps.len()
+    });
+    indices
+}
+
 fn describe(instance: &Instance, handle: vk::PhysicalDevice) -> Result<Physical, Error> {
     // SAFETY: the handle is the instance's.
     let (extensions, families, memory) = unsafe {
@@ -227,12 +240,11 @@ fn describe(instance: &Instance, handle: vk::PhysicalDevice) -> Result<Physical,
         .filter(|(family, _)| family.queue_flags.contains(vk::QueueFlags::COMPUTE))
         .min_by_key(|(family, _)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
         .map(|(_, index)| index);
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let (heap, bytes) = heaps
-        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
-        .map(|(index, heap)| (index, heap.size))
-        .max_by_key(|(_, bytes)| *bytes)
-        .unwrap_or_default();
+    let heaps = own_heaps(memory.memory_heaps_as_slice(), facts.kind());
+    let bytes = heaps
+        .iter()
+        .map(|heap| memory.memory_heaps[*heap].size)
+        .sum();
 
     let text = |text: Result<&CStr, _>| text.unwrap_or_default().to_string_lossy().into_owned();
     let driver = [
@@ -260,10 +272,27 @@ fn describe(instance: &Instance, handle: vk::PhysicalDevice) -> Result<Physical,
         card,
         queue_family: queue_family.unwrap_or(0),
         memory,
-        heap,
+        heaps,
         largest_allocation: facts.of_1_1.max_memory_allocation_size,
-        uniform_alignment: facts.basic.limits.min_uniform_buffer_offset_alignment as usize,
+        atom: facts.basic.limits.non_coherent_atom_size,
         has_dot: facts.has_dot(),
         has_budget: offers(ext::memory_budget::NAME),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cards_memory_is_its_largest_own_heap_and_an_integrated_gpus_is_all_of_them() {
+        // As RADV has them without resizable BAR: the card's, the host's, and the window between.
+        let heaps =
+            [(16_112, true), (32_000, false), (256, true)].map(|(mib, own)| vk::MemoryHeap {
+                size: mib << 20,
+                flags: vk::MemoryHeapFlags::from_raw(own.into()),
+            });
+        assert_eq!(own_heaps(&heaps, Kind::Discrete), [0]);
+        assert_eq!(own_heaps(&[heaps[1], heaps[0]], Kind::Integrated), [1, 0]);
+    }
 }

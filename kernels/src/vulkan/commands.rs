@@ -4,14 +4,27 @@ use ash::vk;
 use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
 
 use super::Error;
-use super::bindings::{ALL_ARGUMENT_BYTES, ARGUMENT_BYTES, Bindings};
 use super::device::Device;
 use super::error::Named;
 use super::memory::Place;
 use super::pipelines::Launch;
+use crate::gpu::driver::Address;
 
 /// The blocks that every card takes along each side of a dispatch.
 const LONGEST_SIDE: usize = 65_535;
+
+/// As much as `vkCmdUpdateBuffer` takes.
+pub const ALL_ARGUMENT_BYTES: usize = 65_536;
+/// No kernel's struct is longer.
+const ARGUMENT_BYTES: usize = 256;
+
+/// What all launches share. Arguments are longer than the 128 bytes of push constants that every card
+/// has. So each command buffer starts by writing those of its launches into one buffer on the card.
+#[derive(Clone, Copy)]
+pub struct Bindings {
+    pub layout: vk::PipelineLayout,
+    pub arguments: (Address, Place),
+}
 
 pub enum Command<'a> {
     Copy { from: Place, to: Place, bytes: u64 },
@@ -86,7 +99,7 @@ impl Commands {
         self.arguments.len() + ARGUMENT_BYTES > ALL_ARGUMENT_BYTES
     }
 
-    pub fn push(&mut self, command: Command, work: usize, alignment: usize) {
+    pub fn push(&mut self, command: Command, work: usize) {
         let offset = self.arguments.len();
         let command = match command {
             Command::Copy { from, to, bytes } => Command::Copy { from, to, bytes },
@@ -94,13 +107,34 @@ impl Commands {
             Command::Dispatch(dispatch, arguments) => {
                 assert!(arguments.len() <= ARGUMENT_BYTES);
                 self.arguments.extend_from_slice(arguments);
-                let end = self.arguments.len().next_multiple_of(alignment.max(16));
+                let end = self.arguments.len().next_multiple_of(16);
                 self.arguments.resize(end, 0);
                 Command::Dispatch(dispatch, &[])
             }
         };
         self.list.push((command, offset as u32));
         self.work += work;
+    }
+
+    /// The host's memory that they read, and that they write, where the card does not look in its cache.
+    pub fn incoherent(&self, atom: u64) -> [Vec<vk::MappedMemoryRange<'static>>; 2] {
+        [0, 1].map(|side| {
+            let ranges = self.list.iter().filter_map(|(command, _)| {
+                let Command::Copy { from, to, bytes } = command else {
+                    return None;
+                };
+                let Place {
+                    offset, incoherent, ..
+                } = *[from, to][side];
+                let (start, end) = (
+                    offset / atom * atom,
+                    (offset + bytes).next_multiple_of(atom),
+                );
+                let range = vk::MappedMemoryRange::default().memory(incoherent?);
+                Some(range.offset(start).size(end - start))
+            });
+            ranges.collect()
+        })
     }
 
     /// Each command waits for the one before, in this submission or an earlier one, and the host sees
@@ -132,8 +166,8 @@ impl Commands {
             (device.begin_command_buffer(buffer, &info)).named("vkBeginCommandBuffer")?;
             barrier(either, either);
             if !self.arguments.is_empty() {
-                device.cmd_update_buffer(buffer, bindings.arguments.handle, 0, &self.arguments);
-                barrier(COPYING, (COMPUTING.0, Access::UNIFORM_READ));
+                device.cmd_update_buffer(buffer, bindings.arguments.1.buffer, 0, &self.arguments);
+                barrier(COPYING, COMPUTING);
             }
             let mut last = None;
             for (command, offset) in &self.list {
@@ -183,19 +217,13 @@ unsafe fn record_one(
                 },
                 _,
             ) => {
+                let arguments = bindings.arguments.0 + u64::from(offset);
+                let halves = [(part.first, arguments), (grid, arguments >> 32)];
                 let launch: Launch =
-                    [part.first, grid].map(|[x, y, z]| [x, y, z, 0].map(|it| it as u32));
+                    halves.map(|([x, y, z], half)| [x as u32, y as u32, z as u32, half as u32]);
                 let (stage, pushed) = (vk::ShaderStageFlags::COMPUTE, bytemuck::bytes_of(&launch));
                 let [x, y, z] = part.blocks.map(|count| count as u32);
                 device.cmd_bind_pipeline(buffer, compute, pipeline);
-                device.cmd_bind_descriptor_sets(
-                    buffer,
-                    compute,
-                    layout,
-                    0,
-                    &[bindings.set],
-                    &[offset],
-                );
                 device.cmd_push_constants(buffer, layout, stage, 0, pushed);
                 device.cmd_dispatch(buffer, x, y, z);
             }

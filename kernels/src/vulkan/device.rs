@@ -24,8 +24,7 @@ impl Device {
             vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
         let mut features_1_2 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
-            .timeline_semaphore(true)
-            .uniform_buffer_standard_layout(true);
+            .timeline_semaphore(true);
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default()
             .shader_integer_dot_product(true);
         let extensions = [

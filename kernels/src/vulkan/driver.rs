@@ -7,12 +7,11 @@ use std::rc::Rc;
 use ash::vk;
 
 use super::Error;
-use super::bindings::Bindings;
-use super::commands::{Command, Commands, Dispatch, parts};
+use super::commands::{ALL_ARGUMENT_BYTES, Bindings, Command, Commands, Dispatch, parts};
 use super::device::Device;
 use super::memory::{Buffers, Place};
 use super::pipelines::Pipelines;
-use super::queue::Queue;
+use super::queue::{Queue, Recorded};
 use crate::gpu::driver::{Address, Driver, Event, Graph, Grid, READING_WORK, Report, Waiting};
 use crate::gpu::kernel::Kernel;
 use crate::gpu::{self, Activity, Kind};
@@ -27,7 +26,7 @@ pub struct Context {
     queue: RefCell<Queue>,
     pending: RefCell<Commands>,
     /// The command buffers so far, while a graph is being recorded.
-    captured: RefCell<Option<Vec<vk::CommandBuffer>>>,
+    captured: RefCell<Option<Vec<Recorded>>>,
     /// Once commands have been lost, nothing that follows them can be trusted.
     failure: RefCell<Option<Error>>,
     buffers: RefCell<Buffers>,
@@ -40,14 +39,19 @@ pub struct Context {
 impl Context {
     pub fn new(device: Device, report: Report) -> Result<Self, Error> {
         let device = Rc::new(device);
-        let pipelines = Pipelines::new(&device)?;
+        let (pipelines, mut buffers) = (Pipelines::new(&device)?, Buffers::new(&device));
+        let arguments = buffers.allocate_regardless(ALL_ARGUMENT_BYTES as u64)?;
+        let bindings = Bindings {
+            layout: pipelines.layout,
+            arguments: (arguments, buffers.on_card(arguments, 0)),
+        };
         Ok(Self {
             queue: RefCell::new(Queue::new(&device)?),
             pending: RefCell::default(),
             captured: RefCell::default(),
             failure: RefCell::default(),
-            buffers: RefCell::new(Buffers::new(&device)),
-            bindings: Bindings::new(&device, &pipelines)?,
+            buffers: RefCell::new(buffers),
+            bindings,
             pipelines: RefCell::new(pipelines),
             device,
             report,
@@ -71,8 +75,7 @@ impl Context {
         if enough {
             self.flush()?;
         }
-        let alignment = self.device.physical.uniform_alignment;
-        self.pending.borrow_mut().push(command, work, alignment);
+        self.pending.borrow_mut().push(command, work);
         Ok(())
     }
 
@@ -109,8 +112,8 @@ impl Context {
         // SAFETY: as above, and the buffer has just been recorded.
         self.unless_failed(|| unsafe {
             let buffer = queue.record(&commands, bindings, once)?;
-            let submitted = queue.submit(buffer);
-            queue.give_back(buffer);
+            let submitted = queue.submit(&buffer);
+            queue.give_back(&buffer);
             submitted
         })
     }
@@ -119,7 +122,16 @@ impl Context {
         if let Some(failure) = &*self.failure.borrow() {
             return Err(failure.clone());
         }
-        work().inspect_err(|error| drop(self.failure.replace(Some(error.clone()))))
+        work().map_err(|error| self.fail(error))
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        let error = match error.is_out_of_memory() {
+            true => Error::Dropped(Box::new(error)),
+            false => error,
+        };
+        self.failure.replace(Some(error.clone()));
+        error
     }
 
     /// Each submission that ends is a sign of life, however long the whole wait.
@@ -127,8 +139,7 @@ impl Context {
         let mut queue = self.queue.borrow_mut();
         while queue.finished < submission.min(queue.submitted) {
             // What was submitted before a failure still runs, and must end before memory is freed.
-            (queue.finish_one())
-                .inspect_err(|error| drop(self.failure.replace(Some(error.clone()))))?;
+            queue.finish_one().map_err(|error| self.fail(error))?;
             (self.report)(Activity::Worked);
         }
         self.unless_failed(|| Ok(()))
@@ -140,8 +151,17 @@ impl Driver for Context {
         Ok(())
     }
 
+    /// It gives the card something to do, which shows that it is there, and keeps amdgpu from taking
+    /// it for idle.
     fn free_memory(&self) -> Result<u64, gpu::Error> {
-        Ok(self.buffers.borrow().free_bytes())
+        self.clear(self.bindings.arguments.0, size_of::<u32>())?;
+        self.wait()?;
+        Ok(self
+            .buffers
+            .borrow()
+            .free_bytes()
+            .map(|(_, bytes)| bytes)
+            .sum())
     }
 
     fn piece_bytes(&self) -> usize {
@@ -213,7 +233,7 @@ impl Driver for Context {
         let pipeline = self.pipelines.borrow().get(kernel);
         let pipeline = pipeline.expect("a stage loads every kernel that it launches");
         let each = (grid.work / grid.blocks.iter().product::<usize>().max(1)).max(1);
-        let fewest = 8 * self.device.physical.card.multiprocessors as usize;
+        let fewest = 4 * self.device.physical.card.multiprocessors as usize;
         for part in parts(grid.blocks, (self.most_work() / each).max(fewest)) {
             let dispatch = Dispatch {
                 pipeline,
@@ -292,7 +312,7 @@ impl Event for Mark {
 /// Command buffers that are submitted again for every token.
 struct Recording {
     context: Rc<Context>,
-    buffers: Vec<vk::CommandBuffer>,
+    buffers: Vec<Recorded>,
     last_submission: Cell<u64>,
 }
 
@@ -303,7 +323,7 @@ impl Graph for Recording {
         let mut queue = self.context.queue.borrow_mut();
         for buffer in &self.buffers {
             // SAFETY: its last run has ended, and the caller vouches for its memory.
-            (self.context).unless_failed(|| unsafe { queue.submit(*buffer) })?;
+            (self.context).unless_failed(|| unsafe { queue.submit(buffer) })?;
         }
         self.last_submission.set(queue.submitted);
         Ok(())
@@ -313,6 +333,6 @@ impl Graph for Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         let mut queue = self.context.queue.borrow_mut();
-        (self.buffers.iter()).for_each(|buffer| queue.give_back(*buffer));
+        (self.buffers.iter()).for_each(|buffer| queue.give_back(buffer));
     }
 }

@@ -23,6 +23,9 @@ pub enum Error {
         "its Vulkan driver lacks {0}, which the shaders need; a later Mesa may have it, unless the card is older than 2015"
     )]
     Lacks(String),
+    /// Nothing that follows on this device can be trusted, even if the cause was only a lack of memory.
+    #[error("queued work was lost, since {0}")]
+    Dropped(Box<Error>),
 }
 
 impl Error {
@@ -37,13 +40,13 @@ impl Error {
     pub fn code(&self) -> Option<i32> {
         match self {
             Self::Call { code, .. } => Some(*code),
+            Self::Dropped(cause) => cause.code(),
             _ => None,
         }
     }
 
-    /// A submission that fails for want of memory may have been dropped, so it does not count.
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::Call { call, code: -2..=-1 } if call != "vkQueueSubmit")
+        matches!(self, Self::Call { code: -2..=-1, .. })
     }
 }
 

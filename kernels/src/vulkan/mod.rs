@@ -1,7 +1,6 @@
 //! AMD's and Intel's cards, and any other with a Vulkan driver. The loader is opened at run time, and
 //! the driver is given SPIR-V from `kernels/vulkan/`.
 
-mod bindings;
 mod card;
 mod commands;
 mod device;

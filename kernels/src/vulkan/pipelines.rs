@@ -11,15 +11,14 @@ use super::error::Named;
 use super::shaders::source_of;
 use crate::gpu::kernel::Kernel;
 
-/// The push constants of `block.glsl`: the first block of a dispatch, and the whole launch's grid.
+/// The push constants of `block.glsl`: the first block of a dispatch and the whole launch's grid, each
+/// with half of the address of its arguments. There are no descriptors, since RADV would keep one with
+/// an offset on the far side of a slow bus.
 pub type Launch = [[u32; 4]; 2];
-/// The one descriptor that shaders have.
-pub const ARGUMENTS: vk::DescriptorType = vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC;
 
 pub struct Pipelines {
     device: Rc<Device>,
-    /// All pipelines share these two.
-    pub set_layout: vk::DescriptorSetLayout,
+    /// All pipelines share it.
     pub layout: vk::PipelineLayout,
     cache: vk::PipelineCache,
     /// Its size when it was last restored or taken.
@@ -33,30 +32,18 @@ impl Pipelines {
     pub fn new(device: &Rc<Device>) -> Result<Self, Error> {
         let mut made = Self {
             device: Rc::clone(device),
-            set_layout: vk::DescriptorSetLayout::null(),
             layout: vk::PipelineLayout::null(),
             cache: vk::PipelineCache::null(),
             known_bytes: 0,
             compiled: false,
             by_kernel: HashMap::new(),
         };
-        let stage = vk::ShaderStageFlags::COMPUTE;
-        let bindings = [vk::DescriptorSetLayoutBinding::default()
-            .descriptor_type(ARGUMENTS)
-            .descriptor_count(1)
-            .stage_flags(stage)];
         let pushed = [vk::PushConstantRange::default()
-            .stage_flags(stage)
+            .stage_flags(vk::ShaderStageFlags::COMPUTE)
             .size(size_of::<Launch>() as u32)];
-        // SAFETY: each info points only to the arrays here, and to handles that are live.
+        // SAFETY: all that the infos point to is live.
         unsafe {
-            let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
-            made.set_layout = (device.create_descriptor_set_layout(&info, None))
-                .named("vkCreateDescriptorSetLayout")?;
-            let set_layouts = [made.set_layout];
-            let info = vk::PipelineLayoutCreateInfo::default()
-                .set_layouts(&set_layouts)
-                .push_constant_ranges(&pushed);
+            let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&pushed);
             made.layout =
                 (device.create_pipeline_layout(&info, None)).named("vkCreatePipelineLayout")?;
             let info = vk::PipelineCacheCreateInfo::default();
@@ -138,7 +125,6 @@ impl Drop for Pipelines {
             }
             self.device.destroy_pipeline_cache(self.cache, None);
             self.device.destroy_pipeline_layout(self.layout, None);
-            (self.device).destroy_descriptor_set_layout(self.set_layout, None);
         }
     }
 }

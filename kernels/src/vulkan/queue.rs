@@ -7,10 +7,16 @@ use std::rc::Rc;
 use ash::vk;
 
 use super::Error;
-use super::bindings::Bindings;
-use super::commands::Commands;
+use super::commands::{Bindings, Commands};
 use super::device::Device;
 use super::error::Named;
+
+/// A command buffer, with the host's memory to flush before it runs and to invalidate after.
+pub struct Recorded {
+    buffer: vk::CommandBuffer,
+    flushed: Vec<vk::MappedMemoryRange<'static>>,
+    invalidated: Rc<[vk::MappedMemoryRange<'static>]>,
+}
 
 pub struct Queue {
     device: Rc<Device>,
@@ -20,6 +26,8 @@ pub struct Queue {
     pub submitted: u64,
     /// As far as the host has seen.
     pub finished: u64,
+    /// What to invalidate after each of the submissions between.
+    running: VecDeque<Rc<[vk::MappedMemoryRange<'static>]>>,
     /// Command buffers, each with the submission after which it may be recorded anew.
     spare: VecDeque<(u64, vk::CommandBuffer)>,
 }
@@ -35,6 +43,7 @@ impl Queue {
             pool: vk::CommandPool::null(),
             submitted: 0,
             finished: 0,
+            running: VecDeque::new(),
             spare: VecDeque::new(),
         };
         let mut kind =
@@ -61,7 +70,7 @@ impl Queue {
         commands: &Commands,
         bindings: &Bindings,
         flags: vk::CommandBufferUsageFlags,
-    ) -> Result<vk::CommandBuffer, Error> {
+    ) -> Result<Recorded, Error> {
         let buffer = match self.spare.front() {
             Some(&(after, buffer)) if after <= self.finished => {
                 self.spare.pop_front();
@@ -78,19 +87,30 @@ impl Queue {
         };
         // SAFETY: it is not pending, and the caller vouches for the rest.
         let recorded = unsafe { commands.record((&self.device, bindings), buffer, flags) };
-        recorded
-            .map(|()| buffer)
-            .inspect_err(|_| self.give_back(buffer))
+        recorded.inspect_err(|_| self.spare.push_back((0, buffer)))?;
+        let [read, written] = commands.incoherent(self.device.physical.atom);
+        Ok(Recorded {
+            buffer,
+            // What the host has written where the card will must not reach memory after it.
+            flushed: [&read[..], &written].concat(),
+            invalidated: written.into(),
+        })
     }
 
-    pub fn give_back(&mut self, buffer: vk::CommandBuffer) {
-        self.spare.push_back((self.submitted, buffer));
+    pub fn give_back(&mut self, recorded: &Recorded) {
+        self.spare.push_back((self.submitted, recorded.buffer));
     }
 
     /// # Safety
-    /// The buffer must be recorded and not pending, and all that it names must be live.
-    pub unsafe fn submit(&mut self, buffer: vk::CommandBuffer) -> Result<(), Error> {
-        let (buffers, semaphores, values) = ([buffer], [self.timeline], [self.submitted + 1]);
+    /// It must not be pending, and all that it names must be live.
+    pub unsafe fn submit(&mut self, recorded: &Recorded) -> Result<(), Error> {
+        if !recorded.flushed.is_empty() {
+            // SAFETY: the caller vouches for the memory, and the ranges are whole atoms of it.
+            unsafe { self.device.flush_mapped_memory_ranges(&recorded.flushed) }
+                .named("vkFlushMappedMemoryRanges")?;
+        }
+        let (buffers, semaphores, values) =
+            ([recorded.buffer], [self.timeline], [self.submitted + 1]);
         let mut timeline =
             vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
         let info = vk::SubmitInfo::default()
@@ -101,6 +121,7 @@ impl Queue {
         unsafe { (self.device).queue_submit(self.handle, &[info], vk::Fence::null()) }
             .named("vkQueueSubmit")?;
         self.submitted += 1;
+        self.running.push_back(Rc::clone(&recorded.invalidated));
         Ok(())
     }
 
@@ -113,7 +134,12 @@ impl Queue {
         // SAFETY: the semaphore is live.
         unsafe { self.device.wait_semaphores(&info, u64::MAX) }.named("vkWaitSemaphores")?;
         self.finished += 1;
-        Ok(())
+        match self.running.pop_front().filter(|ranges| !ranges.is_empty()) {
+            // SAFETY: memory is freed only once every submission has been waited for.
+            Some(ranges) => unsafe { self.device.invalidate_mapped_memory_ranges(&ranges) }
+                .named("vkInvalidateMappedMemoryRanges"),
+            None => Ok(()),
+        }
     }
 }
 

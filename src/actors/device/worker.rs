@@ -47,16 +47,23 @@ impl Worker {
         let on_end = move |cause| drop(told.cast(Message::Ended(cause)));
         let (process, socket) =
             Process::start((Some(id), id.api()), &settings.wrapper.0, alive, on_end)?;
+        let kind = match &setup {
+            Setup::Gpu { card, .. } => Some(card.kind()),
+            Setup::Cpu { .. } => None,
+        };
         let mut worker = Self {
             process,
             link: Link::new(socket, actor)?,
             progress: Arc::new(progress),
             watchdog: Watchdog::new(settings.patience),
             compiling: false,
-            is_software: matches!(&setup, Setup::Gpu { card, .. } if card.kind() == Kind::Software),
+            is_software: kind == Some(Kind::Software),
             pings: VecDeque::new(),
             tries: VecDeque::new(),
         };
+        if matches!((id, kind), (DeviceId::Vulkan(_), Some(Kind::Discrete))) {
+            worker.watchdog.keep_card_awake();
+        }
         let task = match setup {
             Setup::Cpu { .. } => Task::Ordinary,
             Setup::Gpu { .. } => Task::StartDriver,

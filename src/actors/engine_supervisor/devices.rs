@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use pilotlight_kernels::gpu::{Api, Card, HostCpu, Kind};
+use pilotlight_kernels::gpu::{Api, Card, HostCpu};
 use ractor::{Actor, ActorId, ActorProcessingErr};
 use tokio::sync::oneshot;
 
@@ -136,7 +136,9 @@ impl State {
             } => {
                 let card = self.devices[&id].card.as_ref();
                 let total = card.map_or(free, |card| card.memory);
-                let shared = card.is_some_and(|card| card.kind() != Kind::Discrete);
+                let mut members = self.search.roster().into_iter().flat_map(|it| &it.gpus);
+                let own = members.find(|it| it.id == id).and_then(|it| it.own_memory);
+                let shared = own.map_or(0, |own| total.saturating_sub(own));
                 status.memory = Some(CardMemory {
                     free,
                     total,
@@ -166,9 +168,9 @@ impl State {
             self.announce(generation);
         }
         (status.pid, status.kernels) = (Some(pid), Some(kernels));
+        self.claim_card(id);
         self.tell(scheduler::Message::Device(status, condition));
         self.remember(id);
-        self.set_failing(id, false);
     }
 
     /// Tells the log and the history that a worker is ready, unless they know.
@@ -222,7 +224,7 @@ impl State {
 
     /// Ends a device's actor if it has not ended, and watches for its worker to be reaped, which may
     /// never happen. The device has no next worker until one is asked for.
-    fn retire(&mut self, id: DeviceId) {
+    pub(super) fn retire(&mut self, id: DeviceId) {
         let myself = self.myself.clone();
         let record = self.record(id);
         let Phase::Running(life) = std::mem::replace(&mut record.phase, Phase::Asleep) else {
@@ -254,15 +256,6 @@ impl State {
             self.retire(id);
             log::info!(device:% = id; "{id} is idle, and sleeps until a request needs it.");
         }
-    }
-
-    /// CUDA can have its card after all. Answers go on as they do after a loss.
-    pub(super) fn stand_down(&mut self, id: DeviceId, why: &str) {
-        self.retire(id);
-        let record = self.record(id);
-        (record.phase, record.case, record.stood_down) = (Phase::Asleep, None, true);
-        record.end_health();
-        self.report_lost(id, DeviceState::Unavailable, why.to_owned(), Doubt::None);
     }
 
     pub(super) fn wake(&mut self, id: DeviceId) {

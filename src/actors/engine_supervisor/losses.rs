@@ -67,7 +67,7 @@ impl State {
         self.start_after(id, wait);
         self.examine(id);
         if at_start && state == DeviceState::Unavailable {
-            self.set_failing(id, true);
+            self.leave_to_vulkan(id);
         }
     }
 

@@ -9,6 +9,7 @@ mod reconfigure;
 mod record;
 mod restart;
 mod search;
+mod twins;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

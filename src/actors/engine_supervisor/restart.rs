@@ -70,7 +70,10 @@ impl State {
                     "{} is left out, since {why}. Change that setting, and run `pilotlight reload`.",
                     card.id
                 ),
-                Standing::Spare(why) => format!("{} is left out: {why}.", card.id),
+                // One that no driver lists has no UUID, and is looked for.
+                Standing::Spare(why) if card.uuid.is_some() => {
+                    format!("{} is left out: {why}.", card.id)
+                }
                 _ => return Ok(card.id),
             },
             None if self.search.roster().is_none() => {

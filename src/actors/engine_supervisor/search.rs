@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use pilotlight_kernels::gpu::{Api, Card, Kind};
+use pilotlight_kernels::gpu::{Api, Kind};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::losses::code_in;
@@ -20,7 +20,7 @@ const BLOCKED: &str = "The search for GPUs has stopped: two searches are stuck i
 #[derive(Default)]
 pub struct Search {
     roster: Option<Roster>,
-    known: Known,
+    pub known: Known,
     under_way: bool,
     /// Another was asked for meanwhile, perhaps after a change that this one has missed.
     repeat: bool,
@@ -151,13 +151,13 @@ impl State {
         let Member { id, name, .. } = member;
         let stood_down = self.devices.get(id).map(|record| record.stood_down);
         match &member.standing {
-            Standing::Spare(why) if stood_down == Some(false) => self.stand_down(*id, why),
-            Standing::Usable(_) if stood_down == Some(true) => {
+            Standing::Usable(card) if stood_down == Some(true) && self.admits(card) => {
                 self.record(*id).stood_down = false;
                 self.announce_start(*id);
             }
             _ if stood_down.is_some() => {}
-            Standing::Usable(card) => self.add(*id, Some(card.clone())),
+            Standing::Usable(card) if self.admits(card) => self.add(*id, Some(card.clone())),
+            Standing::Usable(_) => {}
             Standing::Unusable { reason, missed } => {
                 let is_news = match missed {
                     true => self
@@ -170,20 +170,6 @@ impl State {
                 }
             }
             Standing::Unwanted(_) | Standing::Spare(_) => {}
-        }
-    }
-
-    /// Vulkan stands in for CUDA on a card whose workers cannot start, until one does.
-    pub(super) fn set_failing(&mut self, id: DeviceId, failing: bool) {
-        let (Some(card), DeviceId::Cuda(_)) = (&self.devices[&id].card, id) else {
-            return;
-        };
-        let known = &mut self.search.known;
-        let is_twin = |other: &Card| other.api() == Api::Vulkan && other.pci == card.pci;
-        if known.failing.contains(&card.uuid) != failing && known.listed.iter().any(is_twin) {
-            known.failing.retain(|uuid| *uuid != card.uuid);
-            known.failing.extend(failing.then(|| card.uuid.clone()));
-            self.search_now();
         }
     }
 
@@ -201,12 +187,19 @@ impl State {
             ordinal: card.ordinal,
             mask: discovery::mask().filter(|_| id.api() == Some(Api::Cuda)),
         };
+        let listed = self
+            .search
+            .known
+            .listed
+            .iter()
+            .map(|card| card.uuid.clone());
+        let listed = Vec::from_iter(listed);
         let (file, myself) = (
             ProvenCards::new(self.config.state_dir()),
             self.myself.clone(),
         );
         tokio::spawn(async move {
-            if let Ok(outcome) = off_task(move || file.remember(card)).await {
+            if let Ok(outcome) = off_task(move || file.remember(card, &listed)).await {
                 let _ = myself.cast(Message::Remembered(outcome.err().map(|it| it.to_string())));
             }
         });

@@ -40,7 +40,7 @@ pub fn account(
     let why_cpu = account.why_cpu();
     let on_host = Sizes {
         weights: host.weights,
-        scratch: host.scratch + account.shared().map(|(_, bytes)| bytes).sum::<u64>(),
+        scratch: host.scratch + account.beside_shared(),
         ..sizes
     };
     let reason = why_cpu.as_ref().map(|(reason, _)| reason.clone());
@@ -91,7 +91,10 @@ pub fn account(
         (layout.seats).map_or(0, |seats| machine.enough_seats().saturating_sub(seats));
     // A cramped plan is given up when any card sleeps, and one that it does without has no seats for it.
     let lacks_seats = seats_lacking > 0 && plan.considered.iter().all(|card| plan.uses(*card));
-    let accepted = machine.cpu_experts.is_some() && !account.has_unasked_layers();
+    // The CPU is so nearly as fast as an integrated GPU that its help is no news for every reply.
+    let is_shared = |gpu: &Gpu| gpu.room.as_ref().is_ok_and(|it| it.own_memory.is_some());
+    let accepted = machine.cpu_experts.is_some() && !account.has_unasked_layers()
+        || !machine.arrangement.spread && machine.gpus.iter().all(is_shared);
     Ok(Placement {
         warn_in_replies: warn && !accepted,
         seats_lacking,
@@ -144,6 +147,15 @@ impl Account<'_> {
             .rooms()
             .filter_map(|(id, room)| Some((id, room.cost_to_host(self.footprint(id)?.device()))));
         costs.filter(|(_, bytes)| *bytes > 0)
+    }
+
+    /// What a card takes of the host cannot be dropped as a cache can, so the host's own copy of the
+    /// attention state must then fit beside it from the start.
+    fn beside_shared(&self) -> u64 {
+        match self.shared().map(|(_, bytes)| bytes).sum() {
+            0 => 0,
+            bytes => bytes + Sizes::of(self.subject.program).state_for(self.tokens),
+        }
     }
 
     /// A card's weights pass through the page cache and need not stay; its pinned memory must,

@@ -100,7 +100,7 @@ impl Machine {
             return budget;
         }
         let sizes = Sizes::of(subject.program);
-        let kept = sizes.scratch + sizes.state_for(subject.lowest_context()) + room.margin();
+        let kept = sizes.scratch + sizes.state_for(subject.context.tokens) + room.margin();
         budget.min(room.own_free() + self.host_memory.saturating_sub(kept))
     }
 

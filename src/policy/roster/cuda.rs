@@ -4,7 +4,7 @@ use pilotlight_kernels::cuda;
 use pilotlight_kernels::gpu::{self, Api, Card};
 
 use super::{Findings, Roster, SearchError, Standing, same_slot, unusable};
-use crate::host::{NvidiaDriver, PciCard, ProvenCard, Vendor};
+use crate::host::{Bar, CONTROL, NvidiaDriver, PciCard, ProvenCard, Vendor};
 use crate::policy::diagnosis::diagnose;
 
 const NO_DEVICE: i32 = 100;
@@ -18,8 +18,8 @@ pub struct CudaFindings {
     /// `CUDA_VISIBLE_DEVICES`. While it is set, cards that the driver does not list may be hidden
     /// on purpose.
     pub mask: Option<String>,
-    /// The UUIDs of the cards whose workers cannot start.
-    pub failing: Vec<String>,
+    /// The slots that Vulkan has, or is to have, until a CUDA worker has got ready on them.
+    pub left_to_vulkan: Vec<String>,
 }
 
 fn means_no_card(error: &SearchError) -> bool {
@@ -52,7 +52,11 @@ impl Roster {
                     card.address
                 ));
             } else {
-                let (id, standing) = (self.free_id(Api::Cuda, 0), cuda.standing_of_unlisted(card));
+                let (id, mut standing) =
+                    (self.free_id(Api::Cuda, 0), cuda.standing_of_unlisted(card));
+                if let Standing::Unusable { missed, .. } = &mut standing {
+                    *missed &= !(cuda.is_withheld() && findings.has_real_card());
+                }
                 self.add(id, "NVIDIA card", standing).pci = Some(card.address.clone());
             }
         }
@@ -78,6 +82,14 @@ impl Roster {
 }
 
 impl CudaFindings {
+    /// As in a container that was given only other makers' cards: there is a module, and neither its
+    /// library nor its files.
+    fn is_withheld(&self) -> bool {
+        let mut barred = self.driver.iter().flat_map(|driver| &driver.barred);
+        matches!(&self.cards, Err(SearchError::Driver(error)) if *error == NO_DRIVER)
+            && barred.any(|(file, bar)| file == CONTROL && *bar == Bar::Absent)
+    }
+
     /// For a card that has worked here.
     fn why_unlisted(&self, on_bus: Option<&PciCard>) -> String {
         match (on_bus.map(|it| self.standing_of_unlisted(it)), &self.cards) {

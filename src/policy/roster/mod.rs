@@ -20,8 +20,7 @@ pub struct Roster {
     pub arrangement: Arrangement,
     /// Settings that had no effect.
     pub notes: Vec<String>,
-    /// A sentence for each card that has no id: the environment hides it, or it is out of reach and
-    /// no great loss.
+    /// A sentence for each card that the environment hides.
     pub hidden: Vec<String>,
     /// Every card that a driver has listed in any search, with the number of its id.
     pub listed: Vec<Card>,
@@ -87,7 +86,9 @@ impl Roster {
         roster.enrol_vulkan(devices, findings);
         roster.choose(&devices.r#use, findings);
         for name in &devices.exclude {
-            for member in roster.named(name, "devices.exclude") {
+            // Where Vulkan stands in for an excluded card, that has been seen to.
+            let named = roster.named(name, "devices.exclude").into_iter();
+            for member in named.filter(|member| member.is(name)) {
                 member.leave_out("devices.exclude names it");
             }
         }
@@ -158,6 +159,7 @@ impl Roster {
             match choice {
                 Choice::Cpu(layers) => self.arrangement.cpu_layers = layers.unwrap_or(0),
                 Choice::Card(name, layers) => {
+                    self.note_ambiguity(name, "devices.use");
                     let member = match self.position(name) {
                         Some(index) => &mut self.gpus[index],
                         None => self.add_absent(name, findings),
@@ -296,13 +298,39 @@ impl Roster {
         members.chain(self.hidden.iter().cloned())
     }
 
+    /// What is said of a card of CUDA's holds for it under Vulkan too.
     fn named(&mut self, name: &CardName, key: &str) -> Vec<&mut Member> {
-        let found: Vec<_> = self.gpus.iter_mut().filter(|gpu| gpu.is(name)).collect();
+        self.note_ambiguity(name, key);
+        let own = self.gpus.iter().filter(|gpu| gpu.is(name));
+        let slots = Vec::from_iter(own.filter_map(|gpu| gpu.pci.clone()));
+        let both = self
+            .gpus
+            .iter()
+            .any(|gpu| gpu.is(name) && gpu.id.api() == Some(Api::Cuda));
+        let is_it =
+            |gpu: &&mut Member| gpu.is(name) || both && slots.iter().any(|it| gpu.is_in(it));
+        let found: Vec<_> = self.gpus.iter_mut().filter(is_it).collect();
         if found.is_empty() {
             self.notes
                 .push(format!("{key} names {name}, and there is no such card."));
         }
         found
+    }
+
+    /// The UUIDs of AMD's cards all start with zeros.
+    fn note_ambiguity(&mut self, name: &CardName, key: &str) {
+        let ids = Vec::from_iter(
+            self.gpus
+                .iter()
+                .filter(|gpu| gpu.is(name))
+                .map(|gpu| gpu.id.to_string()),
+        );
+        if ids.len() > 1 && matches!(name, CardName::Uuid(_)) {
+            self.notes.push(format!(
+                "{key} names {name}, which fits {}. Give more of it, or a PCI address.",
+                ids.join(" and ")
+            ));
+        }
     }
 }
 

@@ -62,14 +62,14 @@ impl Roster {
             let why = vulkan.why_unlisted(on_bus.filter(|_| self.is_vacant(card)));
             self.add_proven(card, &why, findings);
         }
-        for card in &findings.bus {
-            let known = self.gpus.iter().any(|member| member.is_in(&card.address));
-            if !known && [Vendor::AMD, Vendor::INTEL].contains(&card.vendor) {
-                self.add_unlisted(card, vulkan);
+        for card in findings.unlisted() {
+            if !self.gpus.iter().any(|member| member.is_in(&card.address)) {
+                self.add_unlisted(card, devices, findings);
             }
         }
         if let Err(error @ SearchError::Worker(_)) = &vulkan.cards {
             (self.notes).push(format!("No Vulkan card is known: {error}."));
+            self.incomplete = true;
         }
     }
 
@@ -142,7 +142,7 @@ impl Roster {
                 Choice::AnyCard(api) => *api == member.id.api(),
             })
         };
-        let failing = (twin.uuid.as_ref()).is_some_and(|it| findings.cuda.failing.contains(it));
+        let failing = (findings.cuda.left_to_vulkan.iter()).any(|slot| twin.is_in(slot));
         let works = twin.is_usable() && !failing;
         if asked(member) && !(asked(twin) && works) {
             if !asked(twin) {
@@ -164,30 +164,37 @@ impl Roster {
         }
         if let Standing::Unusable { reason, missed } = &mut twin.standing {
             *reason = format!("{reason}. Vulkan reaches it as {id}");
-            // Only a card that CUDA has had is missed, but CUDA may yet find any.
-            self.incomplete |= *missed;
+            // Only a card that CUDA has had is missed, but it may yet find any that its module has.
+            let mut bus = findings
+                .bus
+                .iter()
+                .filter(|it| it.driver.as_deref() == Some("nvidia"));
+            let wanted = devices
+                .r#use
+                .iter()
+                .all(|it| !matches!(it, Choice::Card(..)));
+            self.incomplete |= *missed && wanted && bus.any(|it| member.is_in(&it.address));
             *missed &= twin.uuid.is_some();
         }
         None
     }
 
-    fn add_unlisted(&mut self, card: &PciCard, vulkan: &VulkanFindings) {
-        let (why, maker) = (vulkan.why_unlisted(Some(card)), card.vendor.name());
+    fn add_unlisted(&mut self, card: &PciCard, devices: &Devices, findings: &Findings) {
+        let (why, maker) = (findings.vulkan.why_unlisted(Some(card)), card.vendor.name());
+        let address = &card.address;
+        if findings.vulkan.hiding != Hiding::None {
+            return (self.hidden).push(format!("The {maker} GPU at {address} is left out: {why}."));
+        }
         // A container that was given some of the cards sees all of them on the bus.
-        let mut listed = vulkan.cards.iter().flatten();
-        let withheld = matches!(card.barred, Some((_, Bar::Absent)))
-            && listed.any(|it| it.kind() != Kind::Software);
-        if is_discrete(card) && vulkan.hiding == Hiding::None {
-            let standing = unusable(why, !card.is_lent() && !withheld);
-            let member = self.add(
-                self.free_id(Api::Vulkan, 0),
-                &format!("{maker} card"),
-                standing,
-            );
-            member.pci = Some(card.address.clone());
-        } else {
-            let address = &card.address;
-            (self.hidden).push(format!("The {maker} GPU at {address} is left out: {why}."));
+        let withheld = matches!(card.barred, Some((_, Bar::Absent | Bar::Sandbox)))
+            && findings.has_real_card();
+        let id = self.free_id(Api::Vulkan, findings.vulkan_ordinal(card.kind(), address));
+        let standing = unusable(&why, !card.is_lent() && !withheld);
+        let member = self.add(id, &format!("{maker} GPU"), standing);
+        member.pci = Some(address.clone());
+        if card.kind() != Kind::Discrete && !is_named(devices, member) {
+            let why = format!("{why}; `pilotlight restart {id}` looks for it again");
+            member.standing = Standing::Spare(why);
         }
     }
 }
@@ -195,19 +202,6 @@ impl Roster {
 fn is_named(devices: &Devices, member: &Member) -> bool {
     let mut choices = devices.r#use.iter();
     choices.any(|choice| matches!(choice, Choice::Card(name, _) if member.is(name)))
-}
-
-/// Whether it is a card of its own, and recent enough to be missed.
-fn is_discrete(card: &PciCard) -> bool {
-    match card.vendor {
-        // Vega 20, Polaris, Vega 10, Polaris again, and then Fiji and every Navi.
-        Vendor::AMD => matches!(
-            card.model,
-            0x66a0..=0x66af | 0x67c0..=0x67ff | 0x6860..=0x687f | 0x6980..=0x699f | 0x6fdf | 0x7300..=0x75ff
-        ),
-        // Intel's integrated GPUs all have this one slot.
-        _ => !same_slot(&card.address, "00:02.0"),
-    }
 }
 
 impl VulkanFindings {

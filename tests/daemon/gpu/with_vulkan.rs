@@ -15,4 +15,4 @@ fn on(cards: &str, model: &Tiny) -> Rig {
 const TWO: &str = "software,software";
 const BOTH: [&str; 2] = ["--devices", "vulkan:0,vulkan:1"];
 /// Their slots are not those of the simulator's cards.
-const TWO_RADEONS: &str = "discrete:200:33:1002,discrete:200:34:1002";
+const TWO_RADEONS: &str = "discrete:220:33:1002,discrete:150:34:1002";

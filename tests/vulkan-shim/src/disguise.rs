@@ -13,8 +13,12 @@ use crate::settings::{Disguise, disguise, is_plain, trace};
 
 /// Each physical device's place in the list of its instance.
 static CARDS: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
-/// The bytes of each allocation that shaders can reach. Only this process's are known.
-static HELD: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+/// The bytes of each allocation, and whether shaders can reach it. Only this process's are known.
+static HELD: Mutex<BTreeMap<u64, (u64, bool)>> = Mutex::new(BTreeMap::new());
+
+pub fn size_of_allocation(memory: vk::DeviceMemory) -> u64 {
+    HELD.lock().expect("no panic")[&memory.as_raw()].0
+}
 
 pub fn card_of(device: vk::PhysicalDevice) -> usize {
     CARDS.lock().expect("no panic")[&device.as_raw()]
@@ -142,6 +146,9 @@ pub unsafe extern "system" fn memory(
         if let Some(disguise) = disguise(card_of(device)) {
             (*to).memory_heaps[0].size = disguise.bytes;
         }
+        if is_plain() {
+            (*to).memory_types[0].property_flags &= !vk::MemoryPropertyFlags::HOST_COHERENT;
+        }
     }
 }
 
@@ -156,7 +163,8 @@ pub unsafe extern "system" fn memory2(
         let budget = find::<vk::PhysicalDeviceMemoryBudgetPropertiesEXT>((*to).p_next);
         if let Some((budget, disguise)) = budget.zip(disguise(card_of(device))) {
             budget.heap_budget[0] = disguise.bytes;
-            budget.heap_usage[0] = HELD.lock().expect("no panic").values().sum();
+            let held = HELD.lock().expect("no panic");
+            budget.heap_usage[0] = held.values().filter(|it| it.1).map(|it| it.0).sum();
         }
     }
 }
@@ -176,10 +184,12 @@ pub unsafe extern "system" fn allocate(
         }
         let (bytes, mut start) = ((*info).allocation_size, null_mut());
         let flags = find::<vk::MemoryAllocateFlagsInfo>((*info).p_next);
-        if flags.is_some_and(|it| it.flags.contains(vk::MemoryAllocateFlags::DEVICE_ADDRESS)) {
-            HELD.lock()
-                .expect("no panic")
-                .insert((*memory).as_raw(), bytes);
+        let on_card =
+            flags.is_some_and(|it| it.flags.contains(vk::MemoryAllocateFlags::DEVICE_ADDRESS));
+        HELD.lock()
+            .expect("no panic")
+            .insert((*memory).as_raw(), (bytes, on_card));
+        if on_card {
             trace(&format!("allocation of {bytes}"));
         }
         let (map, none) = (
@@ -199,5 +209,6 @@ pub unsafe extern "system" fn free(
     allocator: *const vk::AllocationCallbacks,
 ) {
     HELD.lock().expect("no panic").remove(&memory.as_raw());
+    crate::cache::forget(memory);
     unsafe { real!(vkFreeMemory: vk::PFN_vkFreeMemory)(device, memory, allocator) }
 }

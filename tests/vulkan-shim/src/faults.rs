@@ -117,7 +117,14 @@ pub unsafe extern "system" fn submit(
     fence: vk::Fence,
 ) -> vk::Result {
     trace("submission");
-    unsafe { real!(vkQueueSubmit: vk::PFN_vkQueueSubmit)(queue, count, infos, fence) }
+    let mut infos = unsafe { std::slice::from_raw_parts(infos, count as usize) }.to_vec();
+    // As after a reset under RADV: the work is not done, and its semaphore is signalled all the same.
+    if is("dropped") {
+        infos
+            .iter_mut()
+            .for_each(|info| info.command_buffer_count = 0);
+    }
+    unsafe { real!(vkQueueSubmit: vk::PFN_vkQueueSubmit)(queue, count, infos.as_ptr(), fence) }
 }
 
 pub unsafe extern "system" fn wait(

@@ -6,6 +6,7 @@
     reason = "every function here has the contract of the Vulkan call that it stands for"
 )]
 
+mod cache;
 mod disguise;
 mod faults;
 mod settings;
@@ -55,6 +56,9 @@ fn own(name: &CStr) -> vk::PFN_vkVoidFunction {
         b"vkGetPhysicalDeviceMemoryProperties2" => disguise::memory2 as _,
         b"vkAllocateMemory" => disguise::allocate as _,
         b"vkFreeMemory" => disguise::free as _,
+        b"vkMapMemory" => cache::map as _,
+        b"vkFlushMappedMemoryRanges" => cache::flush as _,
+        b"vkInvalidateMappedMemoryRanges" => cache::invalidate as _,
         b"vkCreateDevice" => faults::create_device as _,
         b"vkCreateShaderModule" => faults::create_shader_module as _,
         b"vkCreatePipelineCache" => faults::create_pipeline_cache as _,

@@ -109,21 +109,27 @@ fn mistral_7b_takes_the_6900_alone_or_shares_two_6800s_that_are_named() {
 }
 
 #[test]
-fn a_70b_model_fits_the_four_radeons_with_its_whole_context_and_least_on_the_6700() {
-    let (model, machine) = (Model::new(LLAMA31_70B, Q4_K_M, None), four_radeons());
-    let placement = shown(&model, &machine);
-    assert_eq!(
-        (placement.layers_on(CPU), placement.context.tokens),
-        (0, 16_384)
-    );
-    assert_eq!(placement.plan.shape.max_tokens, 512);
-    let on = |ordinal| placement.layers_on(DeviceId::Vulkan(ordinal));
-    assert!([0, 2, 3].iter().all(|faster| on(*faster) > 2 * on(1)));
-    // The host could not stand in, and a request would wait for a card that is lost.
-    assert!(!placement.plan.cpu_stands_in);
-
-    let shorter = shown(&Model::new(LLAMA31_70B, Q4_K_M, Some(4096)), &machine);
-    assert_eq!(order(&shorter), "vulkan:0,vulkan:3,vulkan:2");
+fn a_70b_model_takes_the_three_larger_radeons_and_the_6700_only_if_it_must() {
+    let machine = four_radeons();
+    for (mix, gigabytes, expected) in [
+        (Q4_K_M, 42.52, "vulkan:0,vulkan:3,vulkan:2"),
+        (Q5_K_M, 49.95, "vulkan:1,vulkan:0,vulkan:3,vulkan:2"),
+    ] {
+        let model = Model::new(LLAMA31_70B, mix, None);
+        // The size of the published file.
+        assert!((Sizes::of(&model.program).weights as f64 / 1e9 - gigabytes).abs() < 0.1);
+        let placement = shown(&model, &machine);
+        assert_eq!(
+            (&*order(&placement), placement.context.tokens),
+            (expected, 16_384)
+        );
+        assert_eq!(placement.plan.shape.max_tokens, 512);
+        for faster in [0, 2, 3].map(DeviceId::Vulkan) {
+            assert!(placement.holds(faster) > 14 * GIB);
+        }
+        // The host could not stand in, and a request would wait for a card that is lost.
+        assert!(!placement.plan.cpu_stands_in);
+    }
 }
 
 fn integrated(ordinal: u32, gib: u64) -> Gpu {
@@ -134,7 +140,8 @@ fn integrated(ordinal: u32, gib: u64) -> Gpu {
 fn taken(placement: &Placement) -> u64 {
     let shared = placement.holds(DeviceId::Vulkan(0));
     let host = placement.layout.devices.last().unwrap();
-    shared + host.weights + host.scratch
+    let state = if shared > 0 { host.attention_state } else { 0 };
+    shared + state + host.weights + host.scratch
 }
 
 #[test]
@@ -145,6 +152,8 @@ fn an_integrated_gpus_memory_is_not_counted_twice() {
     for host_gib in 9..15 {
         assert!(taken(&model.on(&mini_pc(host_gib))) <= host_gib * GIB);
     }
+    let split = model.on(&with(vec![integrated(0, 5)], 15));
+    assert!(order(&split) == "cpu,vulkan:0" && !split.warn_in_replies);
     // With 12 GiB of its own the card would take it.
     let refusal = place(&model.subject(), &mini_pc(7))
         .unwrap_err()

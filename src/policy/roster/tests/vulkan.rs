@@ -1,6 +1,7 @@
 use pilotlight_kernels::vulkan::Traits;
 
 use super::*;
+use crate::host::{Bar, CONTROL};
 
 /// In the slot of the CUDA card with the same number.
 fn seen(ordinal: u32, kind: Kind, vendor: Vendor) -> Card {
@@ -69,12 +70,18 @@ fn vulkan_has_the_card_that_cuda_cannot_run() {
     }
 
     let mut found = twins((8, 6));
-    found.cuda.failing = vec![card(0, (8, 6)).uuid];
+    found.cuda.left_to_vulkan = vec![card(0, (8, 6)).pci];
     assert_eq!(outline("", &found), "cuda:0 usable, vulkan:0 usable");
 
     found.cuda.cards = Err(SearchError::Driver(cuda::Error::NoDriver.into()));
     found.bus = vec![on_bus(1, 0x2204, Some("nouveau"))];
     assert_eq!(outline("", &found), taken_over);
+    assert!(!under("", &found).incomplete);
+    assert_eq!(
+        under("reserve = 'cuda:0=2M'", &found).gpus[1].reserve,
+        2 << 20
+    );
+    found.bus = vec![on_bus(1, 0x2204, Some("nvidia"))];
     assert!(under("", &found).incomplete);
     found.proven = vec![proven(0)];
     assert_eq!(outline("", &found), "cuda:0 missed, vulkan:0 usable");
@@ -154,4 +161,79 @@ fn a_card_that_vulkan_has_had_is_missed_unless_cuda_has_it_or_all_are_hidden() {
     found.vulkan.hiding = Hiding::None;
     found.cuda.cards = Ok(vec![card(0, (8, 6))]);
     assert_eq!(outline("", &found), "cuda:0 usable");
+}
+
+fn radeon(slot: u32) -> PciCard {
+    PciCard {
+        vendor: Vendor::AMD,
+        ..on_bus(slot, 0x73bf, Some("amdgpu"))
+    }
+}
+
+#[test]
+fn a_gpu_that_is_out_of_reach_keeps_its_number_from_the_others() {
+    let at = |ordinal, card| Card { ordinal, ..card };
+    let second = at(0, seen(1, Kind::Discrete, Vendor::AMD));
+    let mut software = at(1, seen(7, Kind::Software, Vendor(0x10005)));
+    software.name = "llvmpipe".into();
+    let mut found = with(Ok(Vec::new()), vec![second, software]);
+    let n100 = PciCard {
+        address: "0000:00:02.0".into(),
+        vendor: Vendor::INTEL,
+        ..on_bus(0, 0x46d1, Some("i915"))
+    };
+    found.bus = vec![n100, radeon(1), radeon(2)];
+    assert_eq!(
+        outline("", &found),
+        "vulkan:0 missed, vulkan:1 usable, vulkan:2 spare, vulkan:3 spare"
+    );
+    for id in ["vulkan:0", "vulkan:2"] {
+        let roster = under(&format!("use = '{id}'"), &found);
+        assert_eq!(summary(&roster)[0], format!("{id} missed"));
+        assert!(roster.incomplete);
+    }
+
+    // Nor does one that has left the bus lose it.
+    found.bus.remove(1);
+    let known = |ordinal| ProvenCard {
+        api: Api::Vulkan,
+        uuid: seen(ordinal, Kind::Discrete, Vendor::AMD).uuid,
+        ..proven(ordinal)
+    };
+    found.proven = vec![known(0), known(1)];
+    assert!(outline("", &found).starts_with("vulkan:0 missed, vulkan:1 usable"));
+    // Unless a new card of its name shows that it has only moved.
+    found.proven.pop();
+    assert!(outline("", &found).starts_with("vulkan:0 usable, vulkan:1 spare"));
+}
+
+#[test]
+fn a_container_that_was_given_one_makers_card_does_not_miss_the_others() {
+    let mut found = with(Ok(vec![card(0, (8, 6))]), Vec::new());
+    found.bus = vec![on_bus(1, 0x2204, Some("nvidia")), radeon(2)];
+    found.bus[1].barred = Some(("/dev/dri/renderD128".into(), Bar::Absent));
+    assert_eq!(outline("", &found), "cuda:0 usable, vulkan:0 unusable");
+
+    found.cuda.cards = Err(SearchError::Driver(cuda::Error::NoDriver.into()));
+    found.cuda.driver = Some(NvidiaDriver {
+        barred: vec![(CONTROL.into(), Bar::Absent)],
+        ..NvidiaDriver::default()
+    });
+    assert_eq!(outline("", &found), "cuda:0 missed, vulkan:0 missed");
+    found.vulkan.cards = Ok(vec![seen(1, Kind::Discrete, Vendor::AMD)]);
+    assert_eq!(outline("", &found), "cuda:0 unusable, vulkan:1 usable");
+}
+
+#[test]
+fn a_uuid_that_fits_several_cards_gets_a_note() {
+    let cards = [0, 1].map(|ordinal| Card {
+        uuid: format!("VK-00000000-0{ordinal}00"),
+        ..seen(ordinal, Kind::Discrete, Vendor::AMD)
+    });
+    let found = with(Ok(Vec::new()), cards.into());
+    assert!(under("exclude = '00000000'", &found).notes[0].contains("vulkan:0 and vulkan:1"));
+    assert_eq!(
+        outline("exclude = '00000000-01'", &found),
+        "vulkan:0 usable, vulkan:1 unwanted"
+    );
 }

@@ -5,9 +5,7 @@ use serde_json::json;
 use super::{TWO_RADEONS, on};
 use crate::doctor::{DOCTOR, Report};
 use crate::gpu::kinds;
-use crate::gpu::rig::{
-    Rig, assert_says, device, greedy, needs, set_fault, stages, wait_for_stages,
-};
+use crate::gpu::rig::{Rig, assert_says, device, greedy, set_fault, stages, wait_for_stages};
 use crate::harness::{BINARY, wait_for};
 use crate::tiny::words;
 
@@ -55,12 +53,11 @@ fn an_integrated_gpu_that_is_slower_than_the_cpu_is_left_out_unless_it_is_named(
 #[test]
 #[ignore = "needs lavapipe; tests/run provides it"]
 fn cards_are_filled_by_their_budgets_with_or_without_the_extension() {
-    let model = kinds::solar();
-    let [weights, state, scratch] = needs(&model);
-    let mib = ((weights + state) * 0.7 + scratch).ceil() + 1.0;
-    let cards = TWO_RADEONS.replace("200", &mib.to_string());
+    // With this context the model takes 59 MiB.
+    let cards = "discrete:52:33:1002,discrete:52:34:1002";
     for options in [&[][..], &["--plain"]] {
-        let daemon = on(&cards, &model).with_vulkan(options).serve(&[]);
+        let rig = on(cards, &kinds::plain()).with_vulkan(options);
+        let daemon = rig.serve(&["--context", "40000"]);
         let done = daemon.ask(greedy(&words(0, 20), 3));
         assert_eq!(done["devices"], json!(["vulkan:0", "vulkan:1"]), "{done}");
         wait_for("the memory to be taken", || {

@@ -93,6 +93,14 @@ fn an_answer_outlasts_the_loss_of_either_device() {
 
 #[test]
 #[ignore = "needs lavapipe; tests/run provides it"]
+fn an_answer_outlasts_a_reset_that_the_driver_does_not_report() {
+    survive("as done that was not", 170, |daemon, card, _| {
+        set_fault(&daemon.home, card, "dropped")
+    });
+}
+
+#[test]
+#[ignore = "needs lavapipe; tests/run provides it"]
 fn an_answer_outlasts_a_hang_of_either_device() {
     survive("no progress", 4, |daemon, card, _| {
         set_fault(&daemon.home, card, "hang")

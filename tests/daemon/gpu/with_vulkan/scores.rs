@@ -26,7 +26,6 @@ fn a_plan_has_cards_of_both_apis_and_the_cpu() {
 mod with_models {
     use super::*;
     use crate::architectures::{CONTEXT, Expected, for_each_form, on_cpu};
-    use crate::gpu::rig::QUANTIZED_ROUNDING;
     use crate::reference::model;
 
     fn serve(rig: Rig, name: &str, arguments: &[&str]) -> Daemon {
@@ -54,12 +53,7 @@ mod with_models {
                     if expected.name != form {
                         continue;
                     }
-                    assert_close(
-                        &format!("{form} on {list}"),
-                        &scores,
-                        &on_cpu,
-                        QUANTIZED_ROUNDING,
-                    );
+                    assert_close(&format!("{form} on {list}"), &scores, &on_cpu, F32_ROUNDING);
                     // Scores come from the kernels for prompts, and answers from those for single tokens.
                     let request = greedy(&expected.tokens[..3], 5);
                     let [ours, cpus] = [&daemon, &cpu].map(|it| it.ask(request.clone()));

@@ -36,7 +36,8 @@ bool has(uint row) { return first_row + row < span.tokens * a.state.group; }
 void fetch_queries(uint first) {
     ROLLED for (uint d = LANE; d < HELD; d += 32) {
         vec4 query;
-        UNROLL for (uint r = 0; r < 4; r++) query[r] = ReadFloats(a.queries).at[offsets[r] + min(first + d, a.state.size - 1)];
+        UNROLL for (uint r = 0; r < 4; r++)
+            query[r] = ReadFloats(a.queries).at[offsets[r] + min(first + d, a.state.size - 1)];
         queries[TEAM * HELD + d] = query * a.scale;
     }
     barrier();

@@ -83,11 +83,11 @@ void join(uint first, uint count) {
         UNROLL for (uint d = 0; d < 4; d++) exchanged[4 * THREAD + d] = sums[4 * side + d] * shrink;
         barrier();
         if (THREAD < 4 * ACROSS) {
+            uint column = THREAD / 4 * 8 + 4 * side + THREAD % 4;
             vec4 total = vec4(0.0);
             ROLLED for (uint other = 0; other < LINES; other++) total += exchanged[other * 4 * ACROSS + THREAD];
             UNROLL for (uint h = 0; h < 4; h++)
-                if (h < count)
-                    Floats(a.sums).at[(first + h * a.splits) * PADDED + THREAD / 4 * 8 + 4 * side + THREAD % 4] = total[h];
+                if (h < count) Floats(a.sums).at[(first + h * a.splits) * PADDED + column] = total[h];
         }
         barrier();
     }

@@ -18,7 +18,9 @@ shared vec3 recalled[2 * THREADS];
 
 vec4 matrix[ROWS];
 
-uint place_of(uint piece, uint i) { return (BLOCK.y * SIZE + (TEAM * ROWS + piece) * 4 + i) * SIZE + BLOCK.x * 32 + LANE; }
+uint place_of(uint piece, uint i) {
+    return (BLOCK.y * SIZE + (TEAM * ROWS + piece) * 4 + i) * SIZE + BLOCK.x * 32 + LANE;
+}
 
 void store(Address cell) {
     UNROLL for (uint piece = 0; piece < ROWS; piece++)

@@ -43,9 +43,11 @@ void add_staged(uint g) {
     uint own = 2 * g * TOKENS + 8 * TEAM, own_scale = g * TOKENS + 8 * TEAM;
     Group rows[4];
     UNROLL for (uint r = 0; r < 4; r++)
-        rows[r] = Group(uvec4[](row_sides[row + 32 * r], row_sides[row + (ROWS + 32 * r)]), row_scales[row_scale + 32 * r]);
+        rows[r] = Group(uvec4[](row_sides[row + 32 * r], row_sides[row + (ROWS + 32 * r)]),
+                        row_scales[row_scale + 32 * r]);
     UNROLL for (uint t = 0; t < 8; t++) {
-        Group token = Group(uvec4[](token_sides[own + t], token_sides[own + (TOKENS + t)]), token_scales[own_scale + t]);
+        Group token = Group(uvec4[](token_sides[own + t], token_sides[own + (TOKENS + t)]),
+                            token_scales[own_scale + t]);
         UNROLL for (uint r = 0; r < 4; r++) totals[t][r] = add_group(totals[t][r], rows[r], token);
     }
 }

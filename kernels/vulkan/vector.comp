@@ -41,7 +41,8 @@ shared float totals[TOKENS * THREADS], squares[TOKENS * 32];
 // Those of every 32nd group from `first` on. Past the last group, the last is repeated.
 vec4 four_squares(uint first, uint token, uint groups) {
     vec4 four;
-    UNROLL for (uint i = 0; i < 4; i++) four[i] = ReadFloats(a.squares).at[min(first + 32 * i, groups - 1) * a.from.tokens + token];
+    UNROLL for (uint i = 0; i < 4; i++)
+        four[i] = ReadFloats(a.squares).at[min(first + 32 * i, groups - 1) * a.from.tokens + token];
     return four;
 }
 

@@ -69,6 +69,11 @@ fn smol_gives_a_real_answer_across_two_cards() {
     let path = model("smol-Q8_0");
     let rig = Rig::new("sm_75:130,sm_70:130", &kinds::plain());
     let daemon = rig.serve(&["--model", path.to_str().unwrap(), "--context", "512"]);
+    assert_knows_paris(&daemon, ["cuda:0", "cuda:1"]);
+}
+
+#[track_caller]
+pub fn assert_knows_paris(daemon: &Daemon, devices: [&str; 2]) {
     let question =
         "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n";
     let done = daemon.ask(json!({"raw": question, "max_tokens": 8, "temperature": 0}));
@@ -78,5 +83,5 @@ fn smol_gives_a_real_answer_across_two_cards() {
         done["text"]
     );
     assert_says(&done["text"], "Paris");
-    assert_eq!(done["devices"], json!(["cuda:0", "cuda:1"]));
+    assert_eq!(done["devices"], json!(devices));
 }

@@ -1,4 +1,4 @@
-//! Plans from true sizes. `--nocapture` shows those of the three reference machines.
+//! Plans from true sizes. `--nocapture` shows those of the reference machines.
 
 mod families;
 mod mixtures;
@@ -171,15 +171,19 @@ fn reference_plan(shape: Llama, mix: Mix, gigabytes: f64, cards: &[Card]) -> Pla
     let (model, machine) = (Model::new(shape, mix, None), machine(cards));
     let weights = Sizes::of(&model.program).weights;
     assert!((weights as f64 / 1e9 - gigabytes).abs() < 0.02, "{weights}");
-    let placement = model.on(&machine);
-    model.assert_cards_are_full(&machine, &placement);
+    shown(&model, &machine)
+}
+
+fn shown(model: &Model, machine: &Machine) -> Placement {
+    let placement = model.on(machine);
+    model.assert_cards_are_full(machine, &placement);
     let held = machine
         .gpus
         .iter()
         .map(|gpu| Bytes(placement.holds(gpu.id)).to_string());
     println!(
         "{} of weights: {}, context {}, {:?}, on the cards {:?}",
-        Bytes(weights),
+        Bytes(Sizes::of(&model.program).weights),
         layers(&placement),
         placement.context.tokens,
         placement.plan.shape,

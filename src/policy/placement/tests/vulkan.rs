@@ -72,23 +72,6 @@ fn four_radeons() -> Machine {
     )
 }
 
-fn shown(model: &Model, machine: &Machine) -> Placement {
-    let placement = model.on(machine);
-    let held = machine
-        .gpus
-        .iter()
-        .map(|gpu| Bytes(placement.holds(gpu.id)).to_string());
-    println!(
-        "{} of weights: {}, context {}, {:?}, on the cards {:?}",
-        Bytes(Sizes::of(&model.program).weights),
-        layers(&placement),
-        placement.context.tokens,
-        placement.plan.shape,
-        Vec::from_iter(held)
-    );
-    placement
-}
-
 #[test]
 fn mistral_7b_takes_the_6900_alone_or_shares_two_6800s_that_are_named() {
     let model = Model::new(MISTRAL_7B, Q6_K, None);

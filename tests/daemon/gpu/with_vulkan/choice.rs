@@ -53,8 +53,8 @@ fn an_integrated_gpu_that_is_slower_than_the_cpu_is_left_out_unless_it_is_named(
 #[test]
 #[ignore = "needs lavapipe; tests/run provides it"]
 fn cards_are_filled_by_their_budgets_with_or_without_the_extension() {
-    // With this context the model takes 59 MiB.
-    let cards = "discrete:52:33:1002,discrete:52:34:1002";
+    // With this context the model takes over 30 MiB.
+    let cards = "discrete:26:33:1002,discrete:26:34:1002";
     for options in [&[][..], &["--plain"]] {
         let rig = on(cards, &kinds::plain()).with_vulkan(options);
         let daemon = rig.serve(&["--context", "40000"]);

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{BOTH, TWO, on};
 use crate::gpu::kinds;
-use crate::gpu::rig::{F32_ROUNDING, Rig, assert_close, assert_says, greedy, stages};
+use crate::gpu::rig::{F32_ROUNDING, Rig, assert_close, greedy, stages};
 use crate::harness::Daemon;
 use crate::tiny::words;
 
@@ -26,6 +26,7 @@ fn a_plan_has_cards_of_both_apis_and_the_cpu() {
 mod with_models {
     use super::*;
     use crate::architectures::{CONTEXT, Expected, for_each_form, on_cpu};
+    use crate::gpu::scores::assert_knows_paris;
     use crate::reference::model;
 
     fn serve(rig: Rig, name: &str, arguments: &[&str]) -> Daemon {
@@ -87,15 +88,6 @@ mod with_models {
     #[ignore = "needs lavapipe and the test models"]
     fn smol_gives_a_real_answer_across_two_devices() {
         let daemon = serve(on(TWO, &kinds::plain()), "smol-Q8_0", &BOTH);
-        let question =
-            "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n";
-        let done = daemon.ask(json!({"raw": question, "max_tokens": 8, "temperature": 0}));
-        println!(
-            "{}: {}",
-            stages(&daemon.status()["models"][0]),
-            done["text"]
-        );
-        assert_says(&done["text"], "Paris");
-        assert_eq!(done["devices"], json!(["vulkan:0", "vulkan:1"]));
+        assert_knows_paris(&daemon, ["vulkan:0", "vulkan:1"]);
     }
 }

@@ -24,15 +24,14 @@ const X32: i64 = 0x4000_0000;
 pub struct Needs {
     /// A GPU's driver needs Unix sockets and its devices.
     pub driver: bool,
-    /// Folders that are made if they are not there.
-    pub caches: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
 }
 
 /// Call it before any thread starts, since Landlock binds only the caller and those that it starts.
-/// Does all that the system allows, and says what it did not.
-pub fn confine(needs: &Needs) -> Vec<String> {
-    let files = give_up_writing(needs).map_err(|why| format!("writing files ({why})"));
+/// Does all that the system allows, and says what it did not. The caches are folders that stay
+/// writable, and are made if they are not there.
+pub fn confine(needs: &Needs, caches: &[PathBuf]) -> Vec<String> {
+    let files = give_up_writing(needs, caches).map_err(|why| format!("writing files ({why})"));
     let network = give_up_network(needs).map_err(|why| format!("the network (seccomp: {why})"));
     [files, network]
         .into_iter()
@@ -40,7 +39,7 @@ pub fn confine(needs: &Needs) -> Vec<String> {
         .collect()
 }
 
-fn give_up_writing(needs: &Needs) -> Result<(), Box<dyn Error>> {
+fn give_up_writing(needs: &Needs, caches: &[PathBuf]) -> Result<(), Box<dyn Error>> {
     let (mut existing, mut folders) = (Vec::new(), needs.writable.clone());
     if needs.driver {
         // It names its threads in /proc/self. A rule on that folder alone would lapse when the kernel
@@ -48,7 +47,7 @@ fn give_up_writing(needs: &Needs) -> Result<(), Box<dyn Error>> {
         existing.extend(["/dev", "/proc"]);
         folders.push("/dev/shm".into());
     }
-    for cache in &needs.caches {
+    for cache in caches {
         // A rule needs a folder that exists. Without one the driver compiles at each start.
         let _ = std::fs::create_dir_all(cache);
         folders.push(cache.clone());
@@ -102,10 +101,10 @@ mod tests {
     use super::*;
 
     /// Both mechanisms bind a thread, so the other tests go free.
-    fn confined(needs: Needs, check: impl FnOnce() + Send) {
+    fn confined(needs: Needs, caches: &[PathBuf], check: impl FnOnce() + Send) {
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                assert_eq!(confine(&needs), [""; 0]);
+                assert_eq!(confine(&needs, caches), [""; 0]);
                 check();
             });
         });
@@ -133,7 +132,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("old");
         let mut open = File::create(&path).unwrap();
-        confined(Needs::default(), || {
+        confined(Needs::default(), &[], || {
             assert_no_network();
             assert_denied(UnixDatagram::unbound());
             assert_denied(File::create(folder.path().join("new")));
@@ -150,10 +149,9 @@ mod tests {
         let [allowed, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let needs = Needs {
             driver: true,
-            caches: vec![other.path().join("cache")],
             writable: vec![allowed.path().into(), other.path().join("absent")],
         };
-        confined(needs, || {
+        confined(needs, &[other.path().join("cache")], || {
             assert_no_network();
             assert_denied(File::create(other.path().join("new")));
             UnixDatagram::unbound().unwrap();

@@ -21,6 +21,8 @@ use crate::policy::StageId;
 pub const COMMAND: &str = "worker";
 /// The kernel's limit on the files in one message.
 pub const MAX_FILES: usize = 253;
+/// If a worker has this variable, Mesa keeps a cache of its own in that folder.
+pub const MESA_CACHE: &str = "MESA_SHADER_CACHE_DIR";
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {

@@ -44,7 +44,8 @@ fn serve(mut daemon: &UnixStream) -> io::Result<()> {
         }
         _ => return Ok(()),
     };
-    for gap in needs.iter().flat_map(host::confine) {
+    let caches = super::compiled::folders(&setup);
+    for gap in needs.iter().flat_map(|it| host::confine(it, &caches)) {
         daemon.write_all(&frame(&Answer::News(News::Unconfined(gap))))?;
     }
     let counter = files

@@ -7,29 +7,10 @@ use pilotlight_kernels::gpu::Api;
 
 use crate::config;
 use crate::host::VulkanCache;
-
-/// If this is set, Mesa keeps a cache of its own there.
-const MESA_CACHE: &str = "MESA_SHADER_CACHE_DIR";
-
-fn path_in(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable)
-        .filter(|it| !it.is_empty())
-        .map(PathBuf::from)
-}
+use crate::worker::protocol::MESA_CACHE;
 
 pub fn vulkan_cache() -> Option<PathBuf> {
     config::cache_folder().map(|caches| VulkanCache::folder_in(&caches))
-}
-
-/// The folders that compiled kernels are kept in.
-pub fn caches(api: Api) -> Vec<PathBuf> {
-    match api {
-        Api::Cuda => {
-            let default = || Some(path_in("HOME")?.join(".nv"));
-            Vec::from_iter(path_in("CUDA_CACHE_PATH").or_else(default))
-        }
-        Api::Vulkan => Vec::from_iter(vulkan_cache().into_iter().chain(path_in(MESA_CACHE))),
-    }
 }
 
 /// The variables to set for a worker. But for the last, the user's own settings stand.
@@ -46,11 +27,9 @@ pub fn environment(api: Api) -> Vec<(&'static str, &'static str)> {
         // write those.
         ("__GL_SHADER_DISK_CACHE", "0"),
     ];
-    variables.extend(
-        path_in(MESA_CACHE)
-            .is_none()
-            .then_some(("MESA_SHADER_CACHE_DISABLE", "true")),
-    );
+    if env::var_os(MESA_CACHE).is_none_or(|it| it.is_empty()) {
+        variables.push(("MESA_SHADER_CACHE_DISABLE", "true"));
+    }
     variables.retain(|(name, _)| env::var_os(name).is_none());
     // A Mesa that was built without memfd makes its unnamed files here, and crashes if it cannot.
     variables.push(("XDG_RUNTIME_DIR", "/dev/shm"));

@@ -12,7 +12,7 @@ use ractor::ActorRef;
 use tokio::sync::oneshot;
 
 use super::link::Link;
-use super::{Message, Process, drivers, exchange_failed};
+use super::{Message, Process, exchange_failed};
 use crate::actors::engine::lock;
 use crate::actors::shared_file;
 use crate::api::DeviceId;
@@ -70,7 +70,6 @@ impl Worker {
         };
         let needs = settings.confine.then(|| Needs {
             driver: id.is_gpu(),
-            caches: id.api().map(drivers::caches).unwrap_or_default(),
             writable: settings.writable.clone(),
         });
         worker.ask(

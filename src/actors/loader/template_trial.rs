@@ -83,7 +83,7 @@ pub fn run() -> io::Result<()> {
         ADDRESS_SPACE_MIB << 20,
     )?;
     // The workers report what this system cannot enforce.
-    host::confine(&host::Needs::default());
+    host::confine(&host::Needs::default(), &[]);
     let trial: Trial = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
     trial.run()
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Daemon, Home};
+use crate::harness::{BINARY, Daemon, Home, PATIENCE};
 use crate::tiny::Tiny;
 
 /// The exit status, standard output and standard error.
@@ -20,8 +20,11 @@ pub fn finish(command: &mut Command) -> (i32, String, String) {
     )
 }
 
+/// A `serve` that should have been refused ends with status 124, and does not hold up the tests.
 fn run(home: &Home, arguments: &[&str]) -> (i32, String, String) {
-    finish(home.command(BINARY).args(arguments))
+    let mut command = home.command("timeout");
+    command.arg(PATIENCE.as_secs().to_string());
+    finish(command.arg(BINARY).args(arguments))
 }
 
 #[track_caller]
@@ -94,7 +97,7 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
     );
     assert_fails(
         &home,
-        &["serve", "--devices", "vulkan:0"],
+        &["serve", "--devices", "rocm:0"],
         2,
         "name an NVIDIA card",
     );

@@ -39,7 +39,7 @@ fn waits() -> Vec<Value> {
     command.arg("--").arg(std::env::current_exe().unwrap());
     let output = command
         .arg("tokens_are_generated_one_by_one")
-        .env(CARDS, "1")
+        .env(CARDS, "cuda")
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");

@@ -12,7 +12,8 @@ use tempfile::TempDir;
 const TESTS: &str = "shared_data::a shared_data::with_python::b with_python::c with_hub::d \
                      with_hub::with_models::e with_qemu::f with_mosquitto::g as_root::h other::i \
                      with_home_assistant::j with_debian::k with_systemd::l \
-                     with_arm::m with_debian::with_arm::n with_vulkan::o with_radv::p";
+                     with_arm::m with_debian::with_arm::n with_vulkan::o with_radv::p \
+                     with_vulkan::with_old_lavapipe::q";
 
 const HARMLESS: &str = "bash dirname env flock grep mkdir rm sed sha256sum sort tr";
 
@@ -96,12 +97,13 @@ fn a_test_is_left_out_if_any_of_its_needs_is_unmet() {
         ("home-assistant", "hjl"),
         ("debian", "hkln"),
         ("arm", "hlmn"),
-        ("vulkan", "hlo"),
+        ("vulkan", "hloq"),
         ("radv", "hlp"),
+        ("old-lavapipe", "hlq"),
     ] {
         let (succeeded, said) = lacking(thing).run("tests/run");
         let is_left_out = |test: &char| said.contains(&format!("::{test}: "));
-        let left_out: String = ('a'..='p').filter(is_left_out).collect();
+        let left_out: String = ('a'..='q').filter(is_left_out).collect();
         assert_eq!((succeeded, left_out.as_str()), (true, expected), "{said}");
     }
 }

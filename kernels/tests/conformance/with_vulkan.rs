@@ -69,8 +69,15 @@ conform! {
     subgroups_of_4_conform_with_no_optional_feature: "4", true;
     subgroups_of_8_conform: "8", false;
     subgroups_of_8_conform_with_no_optional_feature: "8", true;
-    subgroups_of_16_conform: "16", false;
-    subgroups_of_16_conform_with_no_optional_feature: "16", true;
+}
+
+mod with_old_lavapipe {
+    use super::conforms;
+
+    conform! {
+        subgroups_of_16_conform: "16", false;
+        subgroups_of_16_conform_with_no_optional_feature: "16", true;
+    }
 }
 
 #[test]
